@@ -98,6 +98,10 @@ def complete(layout: Layout) -> None:
             layout.add(name, alone)
 
 
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {spell(ranks)}"
+
+
 def spell(ranks: Sequence[int]) -> str:
     """Ranks for people, in their order and short at any size: `0-3, 7`, or `0, 4, ..., 1020`."""
     steps = {after - before for before, after in pairwise(ranks)}

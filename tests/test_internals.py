@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 ROOT = Path(__file__).parent.parent
-INTERNALS = sorted((ROOT / "harness/internals").glob("*.py"))
+INTERNALS = sorted([*ROOT.glob("harness/internals/*.py"), *ROOT.glob("harness/compat/*.py")])
 OTHERS = sorted({*ROOT.glob("harness/**/*.py"), *ROOT.glob("plugins/**/*.py")} - {*INTERNALS})
 
 LOOPS, CONNECTORS = "lightning.pytorch.loops", "lightning.pytorch.trainer.connectors"
@@ -30,7 +30,7 @@ PRIVATE = {
     f"{LOOPS}.loop": "_Loop",
     f"{LOOPS}:_FitLoop": "_combined_loader _data_fetcher",
     f"{LOOPS}:_TrainingEpochLoop": "_batches_that_stepped _broadcast_sigterm_tensor _num_ready_batches_reached "
-    "_on_after_fetch _on_before_fetch _results _should_check_val_fx",
+    "_on_after_fetch _on_before_fetch _results _should_check_val_epoch _should_check_val_fx",
     f"{LOOPS}:_EvaluationLoop": "_combined_loader _evaluation_step _is_sequential _max_batches _results _stage "
     "_store_dataloader_outputs _trainer_fn",
     f"{LOOPS}:_PredictionLoop": "_combined_loader _predict_step _store_data_for_prediction_writer",
@@ -43,6 +43,7 @@ PRIVATE = {
     f"{CONNECTORS}.logger_connector.result": "_ResultCollection",
     f"{CONNECTORS}.signal_connector": "_SignalConnector",
     "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch.cuda": "_is_in_bad_fork",
     "torch.distributed": "_broadcast_coalesced",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
@@ -53,10 +54,20 @@ PRIVATE = {
     "torchmetrics:Metric": "_computed _reductions _sync_dist _update_count",
 }
 ONLY_WITH_NCCL, SET_FROM_OUTSIDE = "_dump_nccl_trace", "_val_check_time_interval"
-LISTED = {ONLY_WITH_NCCL, SET_FROM_OUTSIDE, *re.findall(r"\b_\w+", str(PRIVATE))}
+LISTED = {"_exit", ONLY_WITH_NCCL, SET_FROM_OUTSIDE, *re.findall(r"\b_\w+", str(PRIVATE))}
 ELSEWHERE = {
-    *("_batch", "_rank_main"),  # ours
-    *("_clear", "_current_frames", "_exit", "_getframe", "_is_protocol", "_replace", "_run_exitfuncs"),  # Python's
+    "_batch",  # ours
+    *(
+        "_asdict",
+        "_clear",
+        "_current_frames",
+        "_make",
+        "_exit",
+        "_getframe",
+        "_is_protocol",
+        "_replace",
+        "_run_exitfuncs",
+    ),  # Python's
     *("_class_name", "_diffusers_version", "_no_split_modules"),  # diffusers'
     *("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"),  # in the keys of LongLive's files
 }

@@ -1,6 +1,5 @@
 """A group of ranks and its collectives."""
 
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar, overload
@@ -10,8 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.distributed import wire
-from harness.distributed.signatures import Call, Signatures
+from harness.distributed.guard.signatures import Call, Signatures, compare
 from harness.layout import spell
+
+__group_call__ = True  # tells the guard to watch any thread that passes through this module
 
 T = TypeVar("T")
 Op = Literal["sum", "mean", "max", "min", "product"] | dist.ReduceOp | dist.ReduceOp.RedOpType
@@ -208,10 +209,10 @@ class Group:
         self, tensor: Tensor, dst: int | None = None, *, group_dst: int | None = None, async_op: bool = False
     ) -> Handle[None] | None:
         peer = self._other("dst", dst, group_dst)
-        if self._left_out("send"):
+        if self._left_out("send", stacklevel=3):
             return _result(None, async_op)
         if self._signatures:
-            self._signatures.announce(Call("send/recv", tuple(tensor.shape), tensor.dtype), self.ranks[peer])
+            wire.send_header(self.process_group, self._signatures.header(_call("send/recv", tensor)), peer)
         return _finish(wire.send(self.process_group, tensor, peer), async_op)
 
     def recv(
@@ -219,17 +220,16 @@ class Group:
     ) -> Handle[None] | None:
         """Overwrite `tensor` with what the source sends."""
         peer = self._other("src", src, group_src)
-        if self._left_out("recv"):
+        if self._left_out("recv", stacklevel=3):
             return _result(None, async_op)
-        call = Call("send/recv", tuple(tensor.shape), tensor.dtype)
-        compare = self._signatures.expect(call, self.ranks[peer]) if self._signatures else lambda: None
+        check = self._expect(tensor, peer)
         if not async_op:
-            compare()
+            check()
             return wire.recv(self.process_group, tensor, peer)()
         arrive = wire.recv(self.process_group, tensor, peer)  # the peer may send only once this rank has gone on
 
         def finish() -> None:
-            compare()
+            check()
             arrive()
 
         return Handle(finish)
@@ -266,19 +266,22 @@ class Group:
         """Have the guard check a call, and return whether it needs communication."""
         if uneven and tensor is not None and tensor.ndim == 0:
             raise ValueError("uneven=True needs a first dimension; pass tensor[None]")
-        if self._left_out(name) or self.size == 1:
+        if self._left_out(name, stacklevel=4) or self.size == 1:
             return False
-        if self._signatures and tensor is None:
-            self._signatures.check(Call(name, detail=detail))
-        elif self._signatures and tensor is not None:
-            shape = (None, *tensor.shape[1:]) if uneven else tuple(tensor.shape)
-            self._signatures.check(Call(name, shape, tensor.dtype, detail))
+        if self._signatures:
+            self._signatures.check(_call(name, tensor, detail, uneven))
         return True
 
-    def _left_out(self, name: str) -> bool:
+    def _expect(self, tensor: Tensor, peer: int) -> Callable[[], None]:
+        """A function that waits for the header of the peer's next message, and checks that `tensor` fits it."""
+        if not self._signatures:
+            return lambda: None
+        mine, theirs = self._signatures.header(_call("send/recv", tensor)), wire.recv_header(self.process_group, peer)
+        return lambda: compare([mine, theirs()])
+
+    def _left_out(self, name: str, stacklevel: int) -> bool:
         if self.rank is None:
-            level = 4 if sys._getframe(1).f_code.co_name == "_enter" else 3
-            warnings.warn(f"{name} does nothing on a rank that the group leaves out", stacklevel=level)
+            warnings.warn(f"{name} does nothing on a rank that the group leaves out", stacklevel=stacklevel)
         return self.rank is None
 
     def _peer(self, role: str, global_rank: int | None, group_rank: int | None) -> int:
@@ -320,6 +323,13 @@ class _Exchanged(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.send_back(gradient), None, None
+
+
+def _call(name: str, tensor: Tensor | None, detail: str = "", uneven: bool = False) -> Call:
+    if tensor is None:
+        return Call(name, detail=detail)
+    shape = (None, *tensor.shape[1:]) if uneven else tuple(tensor.shape)
+    return Call(name, shape, tensor.dtype, tensor.device.type, detail)
 
 
 def _finish(finish: Callable[[], T], async_op: bool) -> T | Handle[T]:

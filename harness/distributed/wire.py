@@ -5,12 +5,22 @@ completes it. Roots and peers are ranks in the group.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from harness.compat.collectives import all_gather_single
+
+__collective__ = True  # tells the guard that a thread which stands in this module waits for peers
+
+_HEADER_BYTES = 8192
+_HEADER_TAG = 0x4841
+"""Keeps headers apart from the messages of users, whose tag is 0 by default."""
+_header_sender = ThreadPoolExecutor(1, "harness-headers")
 
 _OPS = ("sum", "mean", "max", "min", "product")
 _REDUCIBLE = (
@@ -91,7 +101,7 @@ def gather(
     lengths = None
     if uneven:  # the lengths go from host to host, so no device is waited for
         counts = torch.empty(size, dtype=torch.int64, device="cpu")
-        dist.all_gather_single(counts, torch.tensor([len(tensor)], device="cpu"), group)
+        all_gather_single(counts, torch.tensor([len(tensor)], device="cpu"), group)
         lengths = counts.tolist()
         if len(tensor) < max(lengths):
             padded = tensor.new_zeros(max(lengths), *tensor.shape[1:])
@@ -101,7 +111,7 @@ def gather(
     if root is None:
         whole = tensor.new_empty(size, *tensor.shape)
         parts = list(whole)
-        work = dist.all_gather_single(_bytes(whole), _bytes(tensor), group, async_op=async_op)
+        work = all_gather_single(_bytes(whole), _bytes(tensor), group, async_op=async_op)
     else:
         if dist.get_rank(group) == root:
             direct = targets and not uneven and all(t.is_contiguous() and t.device == tensor.device for t in targets)
@@ -160,3 +170,21 @@ def send(group: ProcessGroup | None, tensor: Tensor, peer: int) -> Callable[[], 
 def recv(group: ProcessGroup | None, tensor: Tensor, peer: int) -> Callable[[], None]:
     data = _bytes(tensor)
     return _into(tensor, data, dist.irecv(data, group=group, group_src=peer))
+
+
+def send_header(group: ProcessGroup | None, text: str, peer: int) -> None:
+    """Send a line of text from host to host. A thread waits for its delivery, since the peer may be sending too."""
+    data = torch.frombuffer(bytearray(text.encode().ljust(_HEADER_BYTES)), dtype=torch.uint8)
+    if work := dist.isend(data, group=group, tag=_HEADER_TAG, group_dst=peer):
+        _header_sender.submit(work.wait)
+
+
+def recv_header(group: ProcessGroup | None, peer: int) -> Callable[[], str]:
+    data = torch.empty(_HEADER_BYTES, dtype=torch.uint8, device="cpu")
+    work = dist.irecv(data, group=group, tag=_HEADER_TAG, group_src=peer)
+
+    def finish() -> str:
+        _wait(work)
+        return data.numpy().tobytes().decode().rstrip()
+
+    return finish

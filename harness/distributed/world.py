@@ -1,39 +1,24 @@
 """This rank among all ranks: the one place where process groups are made."""
 
-import os
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from harness.distributed.board import Address
+from harness.compat import recorder
+from harness.compat.collectives import new_group
+from harness.compat.system import starting_batch_threads
 from harness.distributed.group import Group
-from harness.distributed.guard import BACKGROUND, Guard
+from harness.distributed.guard import Guard
+from harness.distributed.guard.board import Address
+from harness.distributed.guard.waits import BACKGROUND
 from harness.layout import Layout, Place, Ranks
 from harness.pipeline import PipelineError
 
-
-@contextmanager
-def _without_preemption() -> Iterator[None]:
-    """Threads that start meanwhile do not take the core from a running thread as they wake.
-
-    gloo's socket thread spins on a lock that its workers hold. Where all cores are busy, it would push the holder off
-    its core and spin until the scheduler's next tick, which makes a small collective take two to three times as long.
-    """
-    changed = False
-    with suppress(OSError):  # some sandboxes refuse
-        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            changed = True
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+CONNECTING = "connecting the ranks"
+"""The activity in which the backend sets up its first connections."""
 
 
 class World:
@@ -43,22 +28,32 @@ class World:
     metrics. The default group is left to the user's raw calls. All ranks must call these methods in the same order.
     """
 
-    def __init__(self, address: Address, places: Sequence[Place], device: torch.device, guard: Guard) -> None:
+    def __init__(
+        self, address: Address, places: Sequence[Place], device: torch.device, guard: Guard, *, nccl: bool
+    ) -> None:
         self.places, self.device, self.guard = tuple(places), device, guard
         self.rank, self.size = guard.rank, len(places)
-        self._backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        self._backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
         # The guard ends a stalled job, with a report; the backend's own timeout is only a last resort.
         self._timeout = timedelta(seconds=max(guard.settings.timeout, guard.settings.setup_timeout) * 2 + 60)
         self._process_groups: dict[tuple[str, Ranks], dist.ProcessGroup] = {}
         self._groups: dict[tuple[str, Ranks], Group] = {}
         store = dist.PrefixStore("torch", address.connect(self._timeout.total_seconds()))
-        with _without_preemption():
+        recorder.enable()
+        with starting_batch_threads():
             dist.init_process_group(self._backend, None, self._timeout, self.size, self.rank, store)
         self.everyone = tuple(range(self.size))
         self.control = self._group("control", self.everyone)
         """For the core's and Lightning's agreements between hosts."""
-        if device.type == "cuda":
+        if nccl:
             self._refuse_shared_gpus(str(torch.cuda.get_device_properties(device).uuid))
+        if self.size > 1:
+            self._connect()
+
+    @property
+    def replication(self) -> dist.ProcessGroup:
+        """The group of all ranks over which DDP averages gradients, and buffers are broadcast."""
+        return self.process_group("DDP", self.everyone)
 
     def groups(self, layout: Layout) -> dict[str, Group]:
         """This rank's group of each name. One that leaves it out is represented by the first that is declared."""
@@ -71,9 +66,8 @@ class World:
     def process_group(self, purpose: str, ranks: Ranks) -> dist.ProcessGroup:
         if (purpose, ranks) not in self._process_groups:
             backend = "gloo" if purpose in ("control", BACKGROUND) else self._backend
-            with _without_preemption():
-                made = dist.new_group(list(ranks), self._timeout, backend, group_desc=purpose, sort_ranks=False)
-            self._process_groups[purpose, ranks] = made
+            with starting_batch_threads():
+                self._process_groups[purpose, ranks] = new_group(ranks, self._timeout, backend, purpose)
         return self._process_groups[purpose, ranks]
 
     def device_mesh(self, rows: Sequence[Ranks], names: tuple[str, str]) -> DeviceMesh:
@@ -93,6 +87,19 @@ class World:
                 signatures = self.guard.watch_group(f"{purpose}-{len(self._groups)}", ranks)
                 self._groups[purpose, ranks] = Group(ranks, self.rank, process_group, signatures)
         return self._groups[purpose, ranks]
+
+    def _connect(self) -> None:
+        """Make a first collective on the device, where the guard can name it and need not be patient.
+
+        NCCL connects lazily, so a wrong network interface would otherwise hang somewhere in the model's setup.
+        """
+        group, one = self.replication, torch.ones(1, device=self.device)
+        self.control.barrier()
+        self.guard.begin(CONNECTING)
+        dist.all_reduce(one, group=group)
+        one.item()
+        self.guard.begin("start-up", patient=True)
+        self.guard.check_recorder()
 
     def _refuse_shared_gpus(self, uuid: str) -> None:
         uuids = self.control.all_gather_object(uuid)

@@ -1,8 +1,8 @@
 """Lightning's training loops, made to stop and resume only between steps.
 
 A checkpoint is taken as the next step or the next epoch is about to begin, when all that belongs to the last one is
-done: its validation, its schedulers and its logging. So a resume has only these two states to restore, and none of
-Lightning's guesses at what was left undone apply.
+done: its validation, its schedulers and its logging. A signal adds a third moment, just before a step's validation. So
+a resume has only these states to restore, and none of Lightning's guesses at what was left undone apply.
 """
 
 from collections.abc import Callable
@@ -45,6 +45,8 @@ class EpochLoop(_TrainingEpochLoop):
     _results: Results
     stepped = False
     """Whether the last batch ended with an optimizer step, so that no gradients are pending."""
+    validates = False
+    """Whether the last batch is followed by a validation that has not finished."""
 
     def __init__(self, trainer: "StageTrainer", min_steps: int | None, max_steps: int) -> None:
         super().__init__(trainer, min_steps, max_steps)
@@ -68,7 +70,8 @@ class EpochLoop(_TrainingEpochLoop):
         trainer.find_metrics()
         cycles = len(loaders) > 1 and data_fetcher.combined_loader._mode == "max_size_cycle"
         start = Position(trainer.current_epoch, trainer.accumulate_grad_batches, cycles=cycles)
-        if not trainer.feeds.begin_training(loaders, start, saved.get("position")):
+        used_up = bool(saved.get("validates")) and self.batch_progress.is_last_batch
+        if not trainer.feeds.begin_training(loaders, start, saved.get("position"), used_up=used_up):
             super().reset()
         elif own := saved.get("own"):
             self._results.restore(own["tallies"])
@@ -79,13 +82,19 @@ class EpochLoop(_TrainingEpochLoop):
         fit.follow_length(data_fetcher.length)
         data_fetcher.fetched += self.batch_progress.current.ready
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
+        if saved.get("validates"):
+            self.stepped = True
+            trainer.world.guard.step = self.global_step
+            self._end_batch(data_fetcher, validates=self._should_check_val_epoch())
 
     def advance(self, data_fetcher: _DataFetcher) -> None:
         trainer = self.trainer
         if self.stepped:
             trainer.between_steps()
         trainer.world.guard.step = step = self.global_step
-        trainer.world.guard.begin("training")
+        # Hooks around the optimizer step may make calls that the other batches of the step do not.
+        ends_step = (self.batch_progress.current.ready + 1) % trainer.accumulate_grad_batches == 0
+        trainer.world.guard.begin("training", part=ends_step)
         with self._batch_scope:
             super().advance(data_fetcher)
         self.stepped = self.global_step != step or not trainer.optimizers
@@ -93,23 +102,33 @@ class EpochLoop(_TrainingEpochLoop):
             self._agree()
 
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
-        validated = self.val_loop.batch_progress.total.ready
+        due = super()._should_check_val_fx(data_fetcher)
+        if self.trainer._val_check_time_interval is not None:  # each rank has its own clock
+            self.trainer.world.guard.begin("training", part="the time to validate")
+            due = self.trainer.strategy.broadcast(due)
+        self._end_batch(data_fetcher, validates=due)
+
+    def _end_batch(self, data_fetcher: _DataFetcher, *, validates: bool) -> None:
+        self.validates = validates
+        if validates:
+            self.trainer.keeper.before_validation(self.trainer)
         super().on_advance_end(data_fetcher)
-        if self.stepped and self.val_loop.batch_progress.total.ready != validated:
-            self._agree()
+        if validates:
+            self.validates = False
+            self.trainer.keeper.after_validation(self.trainer)
+            if self.stepped:
+                self._agree()
 
     def _agree(self) -> None:
         """On a signal that any rank got, and on `should_stop`. Between hosts, so no device is waited for."""
         trainer = self.trainer
+        trainer.world.guard.begin("training", part="the end of the step")
         flags = torch.tensor([trainer.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu")
         trainer.world.control.all_reduce(flags, "max", label="the end of the step")
         trainer.stopping, trainer.should_stop = map(bool, flags.tolist())
 
     def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
-        due = super()._should_check_val_fx(data_fetcher)
-        if self.trainer._val_check_time_interval is not None:  # each rank has its own clock
-            return self.trainer.strategy.broadcast(due)
-        return due
+        return self.validates
 
     def _broadcast_sigterm_tensor(self) -> None:
         """Replaced by `_agree`."""
@@ -134,7 +153,16 @@ class FitLoop(_FitLoop):
     @property
     def done(self) -> bool:
         with quietly():  # Lightning says why, into the middle of the progress bar
-            return super().done
+            return not self.resumed.get("validates") and super().done
+
+    def validates_within_next_step(self) -> bool:
+        """Whether `val_check_interval` puts a validation between two accumulated batches of the coming step."""
+        trainer, batches = self.trainer, self.epoch_loop.batch_progress
+        if not isinstance(trainer.val_check_batch, int) or not self.epoch_loop._should_check_val_epoch():
+            return False
+        in_epoch = batches.current.ready if self._mid_epoch else 0
+        done = batches.total.ready if trainer.check_val_every_n_epoch is None else in_epoch
+        return any((done + ahead) % trainer.val_check_batch == 0 for ahead in range(1, trainer.accumulate_grad_batches))
 
     def standing(self) -> dict[str, Any]:
         """Where training stands: the `loop` and `position` that all ranks share, and this rank's `own` part."""
@@ -144,6 +172,7 @@ class FitLoop(_FitLoop):
         own = {"tallies": self.epoch_loop._results.tallies(), "metrics": metrics.snapshot(self.trainer.metrics)}
         return {
             "loop": self.state_dict(),
+            "validates": self.epoch_loop.validates,
             "position": self.trainer.feeds.position(batches),
             "logged": move_data_to_device(dict(self.trainer._logger_connector._callback_metrics), "cpu"),
             "own": move_data_to_device(own, "cpu") if self._mid_epoch else None,
@@ -205,10 +234,10 @@ class FitLoop(_FitLoop):
                 self.trainer.val_check_batch = max(int(length * self.trainer.val_check_interval), 1)
 
     def _settle(self) -> None:
-        """Bring the loaded progress to one of the two states. An ordinary checkpoint is from just before one."""
+        """Bring the loaded progress to one of the states above. An ordinary checkpoint is from just before one."""
         epochs, batches = self.epoch_progress, self.epoch_loop.batch_progress
         self.epoch_loop._batches_that_stepped += batches.total.processed - batches.total.completed
-        if batches.is_last_batch and batches.current.processed:
+        if batches.is_last_batch and batches.current.processed and not self.resumed.get("validates"):
             epochs.total.processed, epochs.current.processed = epochs.total.started, epochs.current.started
         for tracker in (batches.total, batches.current):
             tracker.ready = tracker.started = tracker.completed = tracker.processed

@@ -1,8 +1,9 @@
 """The index of a distributed checkpoint. It is a pickle, so only the classes that torch puts there may load."""
 
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -37,3 +38,19 @@ class SafeReader(dcp.FileSystemReader):
         if not all(isinstance(each, TensorStorageMetadata) for each in metadata.state_dict_metadata.values()):
             raise PipelineError(f"{self.path} holds more than tensors, so harness did not write it")
         return metadata
+
+
+class Piece(NamedTuple):
+    """A part of a tensor as one rank saved it: the output of `torch.save`, somewhere in that rank's file."""
+
+    key: str
+    offsets: tuple[int, ...]
+    """Where in the whole tensor the part begins."""
+    file: str
+    start: int
+    length: int
+
+
+def pieces(metadata: Metadata) -> Iterator[Piece]:
+    for index, place in metadata.storage_data.items():
+        yield Piece(index.fqn, tuple(index.offset or ()), place.relative_path, place.offset, place.length)

@@ -3,8 +3,10 @@
 import copy
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
+LOADER_FILE = dataloader.__file__
+"""Where a rank stands while it waits for a batch."""
 WORKER_FUNCTION = "_worker_loop"
 """The function at the root of a worker's stack."""
 

@@ -74,10 +74,6 @@ class MeshStrategy(DDPStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.context.groups["dp"].size, "rank": self.context.groups["dp"].rank}
 
-    @property
-    def _replication(self) -> dist.ProcessGroup:
-        return self.world.process_group("DDP", self.world.everyone)
-
     def _configure_launcher(self) -> None:
         """The ranks are running."""
 
@@ -116,7 +112,7 @@ class MeshStrategy(DDPStrategy):
         """Give all ranks the buffers of rank 0, which are those that are saved. DDP does so by itself."""
         if self._shared_buffers and self.lightning_module is not None:
             buffers = [self.lightning_module.get_buffer(name).data for name in self._shared_buffers]
-            dist._broadcast_coalesced(self._replication, buffers, _BUCKET_BYTES, 0)
+            dist._broadcast_coalesced(self.world.replication, buffers, _BUCKET_BYTES, 0)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._share_buffers()
@@ -170,10 +166,10 @@ class MeshStrategy(DDPStrategy):
 
     def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
         if self.root_device.type != "cuda":
-            return SteadyDDP(model, None, self._replication)
+            return SteadyDDP(model, None, self.world.replication)
         torch.cuda.synchronize()  # in the middle of training, an optimizer step may still be queued
         with torch.cuda.stream(torch.cuda.Stream()):
-            wrapped = SteadyDDP(model, self.determine_ddp_device_ids(), self._replication)
+            wrapped = SteadyDDP(model, self.determine_ddp_device_ids(), self.world.replication)
         torch.cuda.synchronize()
         return wrapped
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -58,6 +59,15 @@ class Cluster:
     @property
     def host(self) -> str:
         return socket.gethostname()
+
+    @property
+    def agent(self) -> str | None:
+        """The same for every worker that one torchrun ever starts, and for no other's.
+
+        That is the name of its log folder, which it draws at random once: `NAME/attempt_0/0/error.json`.
+        """
+        folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
+        return folders[2].name if len(folders) > 3 else None
 
 
 def uses_gpus(pipeline: Pipeline) -> bool:

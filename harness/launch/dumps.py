@@ -8,46 +8,51 @@ import faulthandler
 import os
 import re
 import signal
-import sys
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.distributed.stacks import Line, within_rank
+import psutil
+
+from harness.compat import system
+from harness.distributed.guard.stacks import Line, within_rank
 
 _SIGNAL = signal.SIGUSR2
 _NAME = "harness-stack"
+_POLLS, _POLL = 10, 0.1
 
 
 def offer() -> None:
-    """Let the launcher ask this process, and any fork of it, for its stack."""
-    if sys.platform != "linux":
+    """Let the launcher ask this process, and any fork of it, for the stacks of its threads."""
+    if not system.LINUX:
         return
-    descriptor = os.memfd_create(_NAME)
-    faulthandler.register(_SIGNAL, descriptor, all_threads=False)
+    descriptor = system.memory_file(_NAME)
+    faulthandler.register(_SIGNAL, descriptor, all_threads=True)
 
-    def part() -> None:
-        own = os.memfd_create(_NAME)
+    def use_own_file() -> None:
+        own = system.memory_file(_NAME)
         os.dup2(own, descriptor, inheritable=False)
         os.close(own)
 
-    os.register_at_fork(after_in_child=part)
+    os.register_at_fork(after_in_child=use_own_file)
 
 
-def request(pid: int) -> bool:
-    """Ask a process for its stack if it offers one, and say whether it does. The signal would kill any other."""
-    with suppress(ProcessLookupError):
-        if _file(pid):
-            os.kill(pid, _SIGNAL)
-            return True
-    return False
-
-
-def read(pid: int) -> str:
-    """What the process has dumped so far."""
-    with suppress(OSError):
-        if file := _file(pid):
-            return file.read_text(errors="replace")
-    return ""
+def take(families: Mapping[int, Sequence[psutil.Process]]) -> dict[int, str]:
+    """Ask each rank's processes for their stacks, and return what they wrote, by rank."""
+    pids = [process.pid for family in families.values() for process in family]
+    earlier = {pid: len(_read(pid)) for pid in pids}
+    asked = [pid for pid in pids if _request(pid)]
+    texts: dict[int, str] = {}
+    for _ in range(_POLLS):
+        time.sleep(_POLL)
+        before, texts = texts, {pid: _read(pid)[earlier[pid] :] for pid in asked}
+        if texts == before and all(text.endswith("\n") for text in texts.values()):
+            break
+    return {
+        rank: "".join(f"Process {each.pid}: {texts[each.pid]}\n" for each in family if texts.get(each.pid))
+        for rank, family in families.items()
+    }
 
 
 def parse(text: str) -> list[list[Line]]:
@@ -56,7 +61,23 @@ def parse(text: str) -> list[list[Line]]:
     for block in re.findall(r"most recent call first\):\n((?:  File .*\n)+)", text):
         rows = re.findall(r'File "(.*)", line (\d+) in (.*)', block)
         stacks.append(within_rank(Line(file, int(number), function) for file, number, function in reversed(rows)))
-    return stacks
+    return list(filter(None, stacks))
+
+
+def _request(pid: int) -> bool:
+    """Ask a process for its stack if it offers one, and say whether it does. The signal would kill any other."""
+    with suppress(ProcessLookupError):
+        if _file(pid):
+            os.kill(pid, _SIGNAL)
+            return True
+    return False
+
+
+def _read(pid: int) -> str:
+    with suppress(OSError):
+        if file := _file(pid):
+            return file.read_text(errors="replace")
+    return ""
 
 
 def _file(pid: int) -> Path | None:

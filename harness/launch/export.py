@@ -27,7 +27,7 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     sys.path[:0] = record["import_paths"]
     pipeline, stage = _choose(run_folder, stage_name, overrides)
     path = weights.locate(stage.name, run_folder.resolve())
-    loaded = weights.read(path, pick, stage.checkpoint.allow_pickle)
+    loaded = weights.Reader(stage.checkpoint.allow_pickle).read(path, pick)
     hooks = Hooks(build_plugins(stage.plugins))
     if not loaded.left_out and not hooks.each("harness_export"):
         return _write(loaded.tensors, out)

@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,21 +18,45 @@ from harness.training.checkpoints import folder as checkpoints
 FORMAT = 1
 RUN_RECORD = "run.json"
 PIPELINE = "pipeline.yaml"
+_STARTERS = ".started-by"
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claim(folder: Path, fresh: bool) -> Iterator[None]:
-    """Hold `folder` for this process; the kernel lets go of it however the process ends."""
+def claim(folder: Path, fresh: bool, agents: Set[str]) -> Iterator[None]:
+    """Hold `folder` for this process; the kernel lets go of it however the process ends.
+
+    `agents` are the torchrun agents of this job. A restart repeats the command, `--fresh` included, but must continue.
+    """
     ours = (folder / RUN_RECORD).exists()
     if not ours and (folder / PIPELINE).exists():
         raise PipelineError(f"{folder} holds a pipeline.yaml but is no run folder; choose another", key="output_dir")
-    if fresh and ours:
+    earlier = set((folder / _STARTERS).read_text().splitlines()) if (folder / _STARTERS).exists() else None
+    slurm_job = {f"Slurm job {os.environ['SLURM_JOB_ID']}"} if "SLURM_JOB_ID" in os.environ else set()
+    restarted = _is_restart(earlier, agents, slurm_job)
+    if fresh and ours and restarted:
+        log.info("This job was restarted, so it continues its run in spite of --fresh.")
+    elif fresh and ours:
         with _lock(folder):
             log.info("The old run is now %s.", checkpoints.set_aside(folder))
     with _lock(folder):
+        starters = {*agents, *slurm_job, *(earlier if earlier and restarted else ())}
+        checkpoints.write_text(folder / _STARTERS, "".join(f"{each}\n" for each in sorted(starters)))
         yield
+
+
+def _is_restart(earlier: Set[str] | None, agents: Set[str], slurm_job: Set[str]) -> bool:
+    """Whether the job that last ran in the folder, started by `earlier`, is this one.
+
+    The counts of restarts cannot tell. torchrun's stays 0 when a node joins or leaves, and either count rises even if
+    the first attempt never got as far as the folder.
+    """
+    requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    rerun = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if earlier is None:  # the first release kept no such record
+        return requeued or rerun
+    return bool(earlier & agents) or (requeued and bool(earlier & slurm_job)) or (rerun and not agents)
 
 
 @contextmanager

@@ -13,14 +13,13 @@ from typing import Any
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
-from harness.distributed.board import Address, Board
 from harness.distributed.guard import RunError
-from harness.distributed.signatures import name_ranks
+from harness.distributed.guard.board import Address, Board, poll_interval
 from harness.launch.cluster import Cluster
-from harness.layout import Place, spell
+from harness.launch.limits import allow_open_files
+from harness.layout import Place, name_ranks, spell
 from harness.pipeline import PipelineError
 
-_POLL = 0.05
 _GRACE = 10.0
 """Seconds for stragglers to hear an answer, or to be counted in a refusal that is certain already."""
 
@@ -34,6 +33,8 @@ class Arrival:
     host: str
     facts: str
     """Their key in the store, which launchers with the same facts share."""
+    agent: str | None
+    """What identifies the torchrun that started this launcher, if one did."""
 
 
 class Meeting:
@@ -41,9 +42,13 @@ class Meeting:
 
     def __init__(self, cluster: Cluster, timeout: float, facts: Mapping[str, Any]) -> None:
         self.cluster, self._timeout, self._facts = cluster, timeout, facts
+        self.agents: set[str] = set()
+        """The torchrun agents of the whole job. Only the first launcher learns them."""
         self._rounds = self._others = 0
+        self._poll = poll_interval(cluster.launchers, 0.4) / 8
 
     def __enter__(self) -> "Meeting":
+        allow_open_files(self.cluster.world_size)
         self._deadline = time.monotonic() + self._timeout
         self._server = self._serve() if self.cluster.hosts_store else None
         try:
@@ -87,12 +92,12 @@ class Meeting:
         self.board.store.set(key, json.dumps(answer))
         deadline = time.monotonic() + _GRACE
         while (self.board.read(f"{key}/heard") or "").count("\n") < self._others and time.monotonic() < deadline:
-            time.sleep(_POLL)
+            time.sleep(self._poll)
 
     def _arrive(self, facts: str) -> None:
         key = f"facts/{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
         self.board.store.set(key, facts)
-        me = Arrival(list(self.cluster.ranks), self.cluster.node, self.cluster.host, key)
+        me = Arrival(list(self.cluster.ranks), self.cluster.node, self.cluster.host, key, self.cluster.agent)
         self.board.append("arrivals", json.dumps(asdict(me)))
 
     def _serve(self) -> TCPStore:
@@ -127,7 +132,7 @@ class Meeting:
                 if time.monotonic() > notice:
                     log.info("Waiting for node 0 at %s:%d (%s).", self.address.host, self.address.port, error)
                     notice += 6 * _GRACE
-                time.sleep(4 * _POLL)
+                time.sleep(4 * self._poll)
 
     def _ask_for_prefix(self, store: Store) -> str:
         ticket = uuid.uuid4().hex
@@ -139,7 +144,7 @@ class Meeting:
             while (value := board.read(key)) is None:
                 if time.monotonic() > deadline:
                     raise RunError(self._leader_is_missing())
-                time.sleep(_POLL)
+                time.sleep(self._poll)
         except DistError:
             raise RunError("node 0 left during start-up; its output says why") from None
         return value
@@ -152,6 +157,7 @@ class Meeting:
 
     def _welcome(self, store: Store) -> list[Place]:
         arrivals = self._receive(store)
+        self.agents = {arrival.agent for arrival in arrivals if arrival.agent}
         self._refuse_differences(arrivals)
         if missing := self._missing(arrivals):
             if len(arrivals) == self.cluster.launchers:
@@ -160,6 +166,7 @@ class Meeting:
                 f"{missing} did not arrive within guard.setup_timeout of {self._timeout:g} s; "
                 "check that it was started, with this MASTER_ADDR and MASTER_PORT"
             )
+        self.board.prepare(self.cluster.world_size)
         return _places(self.cluster, arrivals)
 
     def _receive(self, store: Store) -> list[Arrival]:
@@ -178,7 +185,7 @@ class Meeting:
             if now > notice:
                 log.info("Waiting for %s.", self._missing(arrivals))
                 notice = now + 6 * _GRACE
-            time.sleep(_POLL)
+            time.sleep(self._poll)
 
     def _missing(self, arrivals: list[Arrival]) -> str | None:
         ranks = sorted(set(range(self.cluster.world_size)).difference(*(arrival.ranks for arrival in arrivals)))

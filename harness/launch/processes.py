@@ -1,30 +1,30 @@
 """The processes of one launcher's ranks."""
 
-import ctypes
+import atexit
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any, Literal
 
+import cloudpickle
 import psutil
 
-from harness.launch.rank import Job, _rank_main
+from harness.compat import cuda, system
+from harness.launch.rank import Job, run_rank
+from harness.pipeline import PipelineError
 from harness.training.stopping import STOP_SIGNALS
-
-_OMP_PAUSE_SOFT = 1
 
 
 @contextmanager
 def _fit_to_fork() -> Iterator[None]:
-    # A fork would wait for OpenMP's threads, which it does not have. So would some objects that are garbage by now.
-    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
-        pause(_OMP_PAUSE_SOFT)
+    """A fork would wait for threads that it does not have: OpenMP's, and those of objects that are garbage by now."""
+    system.stop_openmp_threads()
     frozen = gc.get_freeze_count()
     gc.freeze()
     try:
@@ -35,8 +35,30 @@ def _fit_to_fork() -> Iterator[None]:
 
 
 def start_method(job: Job) -> Literal["fork", "spawn"]:
-    """Forking spares each rank seconds of imports. But for a GPU, a library may have touched the driver by now."""
-    return "fork" if job.gpus is None and sys.platform == "linux" else "spawn"
+    """Forking spares each rank seconds of imports, but a fork cannot use a CUDA driver that its parent has started."""
+    can_fork = system.LINUX and job.gpus is None and not cuda.driver_is_started()
+    return "fork" if can_fork else "spawn"
+
+
+def _run_forked(job: Job, *arguments: Any) -> None:
+    atexit._clear()  # these are the launcher's
+    run_rank(job, *arguments)
+
+
+def _run_spawned(pickled_job: bytes, *arguments: Any) -> None:
+    run_rank(pickle.loads(pickled_job), *arguments)
+
+
+def _pickled(job: Job) -> bytes:
+    """With cloudpickle, so that local functions and classes work whether ranks are forked or spawned."""
+    try:
+        pickled: bytes = cloudpickle.dumps(job)
+    except (pickle.PicklingError, TypeError) as error:
+        raise PipelineError(
+            f"ranks are spawned where CUDA is in use, and what they are given does not pickle ({error}); "
+            "open files, locks and connections in a hook, not in a plugin's constructor"
+        ) from error
+    return pickled
 
 
 class Processes:
@@ -44,11 +66,13 @@ class Processes:
 
     def __init__(self, job: Job, ranks: Iterable[int]) -> None:
         context: Any = multiprocessing.get_context(start_method(job))
-        if context.get_start_method() == "spawn":
+        spawns = context.get_start_method() == "spawn"
+        if spawns:
             resource_tracker.ensure_running()  # or the first spawn starts it, which unblocks the signals below
+        target, payload = (_run_spawned, _pickled(job)) if spawns else (_run_forked, job)
         launcher = os.getpid(), multiprocessing.get_start_method(allow_none=True)
         self._by_rank: dict[int, BaseProcess] = {
-            rank: context.Process(target=_rank_main, args=(job, rank, *launcher), name=f"rank-{rank}") for rank in ranks
+            rank: context.Process(target=target, args=(payload, rank, *launcher), name=f"rank-{rank}") for rank in ranks
         }
 
     def __enter__(self) -> "Processes":

@@ -1,7 +1,6 @@
 """The life of one rank's process."""
 
 import atexit
-import ctypes
 import multiprocessing
 import os
 import signal
@@ -9,20 +8,22 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from lightning.fabric.utilities import rank_zero_only as fabric_rank_zero_only
 from lightning.pytorch.utilities import rank_zero_only
 
-from harness.distributed.board import Address
+from harness.compat import system
 from harness.distributed.guard import Guard
+from harness.distributed.guard.board import Address
+from harness.distributed.guard.stacks import rank_root
 from harness.distributed.world import World
 from harness.launch import dumps, output
 from harness.layout import Place
 from harness.pipeline import GuardSettings
+from harness.training import experiments
 from harness.training.stopping import STOP_SIGNALS, Stopped, StopRequest
-
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -40,49 +41,51 @@ class Job:
     quiet: bool = False
     """Whether rank 0 too writes only to its log."""
 
+    @property
+    def uses_nccl(self) -> bool:
+        """NCCL refuses ranks that share a GPU, so those send their CUDA tensors through gloo."""
+        return self.gpus is not None and len(set(self.gpus)) == len(self.gpus)
+
     def log(self, rank: int) -> Path:
         return self.logs / f"rank-{rank}.log"
 
 
-def _rank_main(job: Job, rank: int, launcher: int, start_method: str | None) -> None:
-    """Reports cut every stack at a function of this name."""
-    _end_with(launcher)
+@rank_root
+def run_rank(job: Job, rank: int, launcher: int, start_method: str | None) -> NoReturn:
+    """Join the job, do its work, and exit. `launcher` is the parent's process id, and `start_method` the parent's."""
+    system.die_with_parent(launcher)
     multiprocessing.set_start_method(start_method, force=True)  # or a spawned rank would spawn its loaders' workers
-    atexit._clear()  # a fork inherits its launcher's
     log = output.to_log(job.log(rank), keep_terminal=rank == 0 and not job.quiet)
     dumps.offer()
     _set_environment(job, rank)
-    guard = Guard(job.address, rank, job.guard, log)
+    guard = Guard(job.address, rank, len(job.places), job.guard, log, job.logs)
+    guard.start()
     stop = StopRequest(guard)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    status, inherited_run = 0, experiments.current_run()
     try:
-        world = World(job.address, job.places, _take_device(job, rank), guard)
+        world = World(job.address, job.places, _take_device(job, rank), guard, nccl=job.uses_nccl)
         try:
             job.work(world, stop)
         except Stopped:
             guard.board.store.set("stopped", "")
+            experiments.abandon(inherited_run, preempted=True)
         guard.begin("shutting down", patient=True)
         world.control.barrier()
     except BaseException as error:  # noqa: BLE001 - reported in full; sys.exit() in one rank is a fault too
         guard.report(error)
-        _leave(1)
-    guard.board.store.set(f"done/{rank}", "")
-    _leave(0)
+        status = 1
+        experiments.abandon(inherited_run, preempted=False)
+    guard.board.store.add(f"done/{rank}", 1)  # unlike `set`, this returns only once the store has it
+    _leave(status)
 
 
-def _leave(status: int) -> None:
+def _leave(status: int) -> NoReturn:
     """Exit without unwinding threads and process groups, which can hang once a peer is gone."""
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)
-
-
-def _end_with(launcher: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != launcher:
-        os._exit(1)
 
 
 def _set_environment(job: Job, rank: int) -> None:
@@ -94,10 +97,17 @@ def _set_environment(job: Job, rank: int) -> None:
     rank_zero_only.rank = fabric_rank_zero_only.rank = rank  # type: ignore[attr-defined]
     if job.on_loopback:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+            os.environ[name] = system.LOOPBACK_INTERFACE
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        torch.set_num_threads(max(cores // sum(other.host == place.host for other in job.places), 1))
+        torch.set_num_threads(_threads(sum(other.host == place.host for other in job.places)))
+
+
+def _threads(ranks_on_host: int) -> int:
+    """This rank's share of the cores. Where Slurm runs a task for each rank, it has done the sharing."""
+    one_task_a_rank = os.environ.get("SLURM_STEP_NUM_TASKS") == os.environ["WORLD_SIZE"]
+    if one_task_a_rank and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(int(os.environ["SLURM_CPUS_PER_TASK"]), system.usable_cores())
+    return max(system.usable_cores() // ranks_on_host, 1)
 
 
 def _take_device(job: Job, rank: int) -> torch.device:

@@ -4,15 +4,18 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
-from harness.distributed.board import Alarm, Kind, Status
-from harness.distributed.signatures import name_ranks
-from harness.distributed.stacks import Line, is_users
-from harness.internals.loaders import WORKER_FUNCTION
+from harness.distributed.guard.board import Alarm, Kind, Status
+from harness.distributed.guard.stacks import Line, in_native_thread, is_rank_root, is_users
+from harness.distributed.world import CONNECTING
+from harness.internals.loaders import LOADER_FILE, WORKER_FUNCTION
 from harness.launch.rank import Job
+from harness.layout import name_ranks
 
 MAX_LINES = 40
+MOST_STALLED = 3
+"""How many of the stalled ranks are shown in full."""
 Dumps = Mapping[int, list[list[Line]]]
-"""By rank, the stacks that it and its forks dumped."""
+"""By rank, the stacks that its threads and its forks dumped."""
 
 
 def cause(alarms: Sequence[Alarm]) -> Alarm:
@@ -24,13 +27,32 @@ def cause(alarms: Sequence[Alarm]) -> Alarm:
     return min(alarms, key=lambda alarm: get_args(Kind).index(alarm.kind))
 
 
-def death(code: int) -> str:
+def death(rank: int, code: int, last_words: list[Line], job: Job) -> Alarm:
+    """The alarm for a rank that ended unasked, with the exit status `code`."""
     if code >= 0:
-        return f"exited with status {code} before the run was over"
+        return Alarm("died", rank, f"exited with status {code} before the run was over", last_words)
     text = f"was killed by {signal.Signals(-code).name}"
     if -code == signal.SIGKILL:
         text += "\nThe kernel sends SIGKILL when memory runs out: check `dmesg` and the job's memory limit."
-    return text
+    if -code == signal.SIGABRT and job.uses_nccl:
+        # Then this rank may be a mere survivor, so any other death and any lost node must outrank it.
+        text += "\nNCCL aborts a rank after a CUDA error and when a peer cannot be reached; its output says which."
+        return Alarm("aborted", rank, text, last_words)
+    return Alarm("died", rank, text, last_words)
+
+
+def stalled(statuses: Mapping[int, Status], job: Job) -> list[int]:
+    """The ranks that wait for no peer, and so hold the others up."""
+    return [rank for rank in range(len(job.places)) if rank not in statuses or not statuses[rank].waits_in]
+
+
+def silence(seconds: float, rank: int, dumped: Sequence[list[Line]], status: Status | None) -> str:
+    """The warning that no rank reports any more, with the whereabouts of `rank`."""
+    heading = (
+        f"No rank has reported for {seconds:g} s: each is stopped, or holds the interpreter's lock in native code. "
+        f"Rank {rank}:"
+    )
+    return "\n".join([heading, *_unanswering(dumped, status)])
 
 
 def write(alarms: Sequence[Alarm], statuses: Mapping[int, Status], dumps: Dumps, job: Job) -> str:
@@ -41,7 +63,7 @@ def write(alarms: Sequence[Alarm], statuses: Mapping[int, Status], dumps: Dumps,
     who = f"rank {alarm.rank}{_node(alarm.rank, job)}"
     if alarm.kind == "stall":
         body = _stall(alarm, statuses, dumps, job)
-    elif alarm.kind == "died":
+    elif alarm.kind in ("died", "aborted"):
         first, *hint = alarm.text.splitlines()
         seen = [] if alarm.stack or not status else _users(status.stack, "last seen at ", 1)
         body = [f"{who} {first}", *_users(alarm.stack), *seen, *hint, *_others(statuses, {alarm.rank})]
@@ -51,7 +73,7 @@ def write(alarms: Sequence[Alarm], statuses: Mapping[int, Status], dumps: Dumps,
         body = [f"{who} raised:", *_users(alarm.stack, depth=5), *_shorten(alarm.text.splitlines(), 24)]
     else:
         body = f"{who}: {alarm.text}".splitlines()
-    logs = job.log(alarm.rank) if alarm.kind in ("raised", "died") else job.logs
+    logs = job.log(alarm.rank) if alarm.kind in ("raised", "died", "aborted") else job.logs
     return "\n".join([_heading(alarm, statuses), *_shorten(body, MAX_LINES - 2), f"Full traces: {logs}"])
 
 
@@ -65,32 +87,61 @@ def _heading(alarm: Alarm, statuses: Mapping[int, Status]) -> str:
 
 
 def _stall(alarm: Alarm, statuses: Mapping[int, Status], dumps: Dumps, job: Job) -> list[str]:
-    waiting = {rank for rank, status in statuses.items() if status.waits_in}
-    stalled = [rank for rank in range(len(job.places)) if rank not in waiting]
-    if not stalled:
-        sides = sorted(_sides(statuses), key=len)
-        odd = sorted(status.rank for side in sides[:-1] for status in side)
-        if not odd:
-            verdict = "all ranks wait in one call, so the network or a device may be at fault"
-        elif len(sides[-1]) > len(odd):
-            verdict = f"{name_ranks(odd)} skipped a collective or called another"
-        else:
-            verdict = "the ranks wait in different collectives, and no majority shows which is wrong"
-        return [f"No progress within {alarm.text}: {verdict}.", *_others(statuses, set())]
-    lines = [f"{name_ranks(stalled)} kept the others waiting beyond {alarm.text}."]
-    for rank in stalled[:3]:
-        status, dumped = statuses.get(rank), dumps.get(rank, [])
-        in_workers = [dump for dump in dumped if any(line.function == WORKER_FUNCTION for line in dump)]
-        own = [dump for dump in dumped if dump not in in_workers]
-        who = f"rank {rank}{_node(rank, job)}"
-        if status and status.final:
-            fetching = any(line.file.endswith("data/dataloader.py") for line in status.stack)
-            workers = _workers(in_workers) if fetching else []
-            lines += [f"{who} stands{' in its loader' if fetching else ''} at:", *(workers or _where(status.stack))]
-        else:
-            lines.append(f"{who} does not answer: it is stopped, or stuck outside of Python's control")
-            lines += _where(own[-1]) if own else _users(status.stack, "last seen at ", 1) if status else []
-    return [*lines, *_others(statuses, set(stalled))]
+    behind = stalled(statuses, job)
+    if not behind:
+        return [f"No progress within {alarm.text}: {_deadlock(statuses, job)}.", *_others(statuses, set())]
+    lines = [f"{name_ranks(behind)} kept the others waiting beyond {alarm.text}."]
+    for rank in behind[:MOST_STALLED]:
+        lines += _stalled_rank(f"rank {rank}{_node(rank, job)}", statuses.get(rank), dumps.get(rank, []))
+    return [*lines, *_others(statuses, set(behind))]
+
+
+def _deadlock(statuses: Mapping[int, Status], job: Job) -> str:
+    """The verdict when every rank waits."""
+    if any(status.activity == CONNECTING for status in statuses.values()):
+        if job.uses_nccl:
+            return "NCCL cannot connect the ranks; check NCCL_SOCKET_IFNAME and the firewall, with NCCL_DEBUG=INFO"
+        return "gloo cannot connect the ranks; check GLOO_SOCKET_IFNAME and the firewall"
+    *smaller, largest = sorted(_sides(statuses), key=len)
+    odd = sorted(status.rank for side in smaller for status in side)
+    if not odd:
+        return "all ranks wait in one call, so the network or a device may be at fault"
+    if len(largest) > len(odd):
+        return f"{name_ranks(odd)} skipped a collective or called another"
+    return "the ranks wait in different collectives, and no majority shows which is wrong"
+
+
+def _stalled_rank(who: str, status: Status | None, dumped: Sequence[list[Line]]) -> list[str]:
+    if not (status and status.final):
+        return [
+            f"{who} does not answer: it is stopped, or stuck outside of Python's control",
+            *_unanswering(dumped, status),
+        ]
+    if status.gpu_behind:
+        return [
+            f"The GPU of {who} hangs: it has not reached {status.gpu_behind}, which the host issued at:",
+            *_where(status.stack),
+            "An earlier kernel has not finished; check `nvidia-smi`, and `dmesg` for Xid errors.",
+        ]
+    if any(line.file == LOADER_FILE for line in status.stack):
+        return [
+            f"{who} stands in its loader at:",
+            *(_workers(list(filter(_is_workers, dumped))) or _where(status.stack)),
+        ]
+    return [f"{who} stands at:", *_where(status.stack)]
+
+
+def _unanswering(dumped: Sequence[list[Line]], status: Status | None) -> list[str]:
+    """Where a rank stands whose watchdog does not run. A stopped one cannot even dump its stack."""
+    own = [stack for stack in dumped if not _is_workers(stack)]
+    main = [stack for stack in own if is_rank_root(stack[0])]
+    if threads := main + list(filter(in_native_thread, own)):
+        return _where([line for stack in threads for line in stack])
+    return _users(status.stack, "last seen at ", 1) if status else []
+
+
+def _is_workers(stack: Sequence[Line]) -> bool:
+    return any(line.function == WORKER_FUNCTION for line in stack)
 
 
 def _workers(stacks: Sequence[Sequence[Line]]) -> list[str]:

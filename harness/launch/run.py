@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.distributed import DistError
 
+from harness.compat.versions import untested_torch
 from harness.distributed.guard import RunError
 from harness.launch import cluster as clusters
 from harness.launch import folder, planning, schedule
@@ -44,6 +45,8 @@ def run(
     on its own copy. Raises `PipelineError` for a mistake, `RuntimeError` with the report if the run fails, and
     `SystemExit` with 128 + signal if it is stopped.
     """
+    # Lets the libraries that the pipeline imports ask whether CUDA is there without starting it.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     checked = planning.read(pipeline, overrides, plugins)
     outcome = launch(checked, fresh=fresh)
     if outcome.status > 128:
@@ -85,6 +88,8 @@ def launch(
                 gpus if clusters.uses_gpus(pipeline) else None,
                 quiet,
             )
+            if cluster.leads and job.gpus is not None and not job.uses_nccl:
+                log.warning("The ranks share GPU %d and talk through gloo, which is slow.", job.gpus[0])
             outcome = Supervisor(job, meeting).run()
             headline = f"{pipeline.name} finished in {time.monotonic() - started:.0f} s."
         if outcome.status == 128 + signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ:
@@ -113,8 +118,9 @@ def _prepare(pipeline: Pipeline, meeting: Meeting, held: ExitStack, fresh: bool)
         plans = planning.plan(pipeline, lambda: Layout(meeting.places))
         for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
             log.warning("%s", warning)
-    restarted = any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
-    held.enter_context(folder.claim(pipeline.output_dir, (fresh or planning.is_trial(pipeline)) and not restarted))
+    if untested := untested_torch():
+        log.warning("%s", untested)
+    held.enter_context(folder.claim(pipeline.output_dir, fresh or planning.is_trial(pipeline), meeting.agents))
     data, verdicts = {}, set()
     for number, stage in enumerate(pipeline.stages):
         stage_folder = pipeline.output_dir / stage.name

@@ -1,38 +1,38 @@
 """Watching a launcher's ranks until the job is done, stopped or has failed."""
 
+import json
 import logging
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import count
 from types import FrameType
 
 from torch.distributed import DistError
 
-from harness.distributed.board import Alarm, Status
-from harness.distributed.signatures import name_ranks
-from harness.distributed.stacks import Line
-from harness.launch import dumps, report
+from harness.distributed.guard.board import Alarm
+from harness.distributed.guard.stacks import Line
+from harness.launch import dumps, postmortem, report
+from harness.launch.heartbeats import POLL, Heartbeats, RankSilence
 from harness.launch.meeting import Meeting
 from harness.launch.processes import Processes
 from harness.launch.rank import Job
+from harness.layout import name_ranks
 from harness.training.stopping import STOP_SIGNALS
 
-_POLL = 0.2
-_STATUS_PATIENCE = 3.0
-_SILENCE = (5.0, 60.0)
-"""A launcher does nothing but poll, so one that is silent for `guard.timeout`, held within these seconds, is gone."""
-_SILENT_POLLS_AFTER_ALARM = 12
-_DUMP_POLLS = 10
+_SHORTEST_START = 60.0
+"""Seconds that a rank gets for its imports, however short `guard.setup_timeout` is."""
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a job ended."""
+
     status: int
     """The exit status: 0 done, 1 failed, 2 a mistake of the user's, 128 + signal stopped."""
     report: str = ""
@@ -43,29 +43,29 @@ class Outcome:
 
 
 class Supervisor:
+    """Starts one launcher's ranks, passes signals on to them, and ends them when any rank or launcher raises an alarm.
+
+    It does no training itself, so it can always see a rank's death and write the report.
+    """
+
     def __init__(self, job: Job, meeting: Meeting) -> None:
         self._job, self._board, self._cluster = job, meeting.board, meeting.cluster
-        self._processes = Processes(job, self._cluster.ranks)
+        self._ranks, guard = self._cluster.ranks, job.guard
+        self._processes = Processes(job, self._ranks)
+        self._heartbeats = Heartbeats(self._board, job.places, self._ranks, guard.timeout, guard.setup_timeout)
         self._signals: list[int] = []
-        self._buried: set[int] = set()
-        step = len(self._cluster.ranks)
-        self._launchers = [range(first, first + step) for first in range(0, len(job.places), step)]
-        watched = self._launchers[1:] if self._cluster.leads else self._launchers[:1]
-        self._beats: dict[range, tuple[str | None, int]] = dict.fromkeys(watched, (None, 0))
-        self._silent_polls = min(max(job.guard.timeout, _SILENCE[0]), _SILENCE[1]) / _POLL
-        self._unanswered = 0
-        self._log_starts = {
-            rank: job.log(rank).stat().st_size for rank in self._cluster.ranks if job.log(rank).exists()
-        }
+        self._exited: set[int] = set()
+        self._unanswered = 0.0
+        self._log_starts = {rank: job.log(rank).stat().st_size for rank in self._ranks if job.log(rank).exists()}
 
     def run(self) -> Outcome:
         # A call to a store whose host has lost power never returns, so calls are left to a thread that can be given up.
         outcome: Future[Outcome] = Future()
         with self._catching_signals(), self._processes:
             threading.Thread(target=self._supervise, args=(outcome,), name="harness-supervisor", daemon=True).start()
-            while not wait([outcome], _POLL).done:
-                self._unanswered += 1
-                if self._unanswered > self._silent_polls and not self._cluster.hosts_store:
+            while not wait([outcome], POLL).done:
+                self._unanswered += POLL
+                if self._unanswered > self._heartbeats.patience and not self._cluster.hosts_store:
                     return self._without_store()
         return outcome.result()
 
@@ -73,8 +73,8 @@ class Supervisor:
         outcome = None
         try:
             outcome = self._watch()
-            outcome = replace(outcome, echo=not self._speaks())
-            self._part()
+            outcome = replace(outcome, echo=not self._is_first_to_print())
+            self._leave()
         except DistError:
             result.set_result(outcome or self._without_store())
         except Exception as error:  # noqa: BLE001 - raised in the waiting thread
@@ -82,104 +82,109 @@ class Supervisor:
         else:
             result.set_result(outcome)
 
-    def _speaks(self) -> bool:
-        """The first to have a report prints it: for its node, or for the job where Slurm merges all output."""
-        audience = "job" if self._cluster.kind == "slurm" else self._job.places[self._cluster.ranks[0]].node
-        return self._board.store.add(f"speakers/{audience}", 1) == 1
-
-    def _without_store(self) -> Outcome:
-        places, first = self._job.places, self._cluster.ranks[0]
-        text = f"node 0 ({places[0].host}), which runs rank 0 and the job's store, is gone or cannot be reached"
-        echo = any(place.node == places[first].node for place in places[1:first])
-        return Outcome(1, report.write([Alarm("lost", 0, text)], {}, {}, self._job), echo=echo)
-
     def _watch(self) -> Outcome:
-        forwarded, polls = False, 0
+        silence = RankSilence(self._board, len(self._job.places), self._job.guard.timeout)
+        time_to_start = max(self._job.guard.setup_timeout, _SHORTEST_START)
+        forwarded, elapsed = False, 0.0
         while True:
-            self._poll()
-            polls += 1
-            if polls == int(max(self._job.guard.setup_timeout, _SILENCE[1]) / _POLL):
-                self._name_the_unborn()
+            waited = self._pause(self._heartbeats.interval, until_signal=not forwarded)
+            if elapsed < time_to_start <= elapsed + waited:
+                self._name_ranks_that_never_started()
+            elapsed += waited
             if self._signals and not forwarded:
                 forwarded = True
-                self._board.note_signal(self._signals[0])
-                if self._signals[0] == signal.SIGINT:
-                    log.info("Stopping after this step. Press Ctrl-C again to stop at once.")
-                for rank in self._cluster.ranks:  # not as SIGINT, which they would count as a second Ctrl-C
-                    self._processes.send(signal.SIGUSR1, rank)
+                self._forward_signal()
             if self._signals.count(signal.SIGINT) > 1:
-                self._board.sound(Alarm("stopped", self._cluster.ranks[0]))
-            if self._board.alarmed():
-                return self._conclude()
-            if len(self._processes.exits()) == len(self._cluster.ranks) == len(self._buried):
+                self._board.raise_alarm(Alarm("stopped", self._ranks.start))
+            if alarm := self._heartbeats.beat(waited):
+                return self._stopped() if alarm == "stopped" else self._fail(alarm)
+            if len(self._exited) == len(self._ranks):
                 return self._stopped() if self._board.read("stopped") is not None else Outcome(0)
+            if self._cluster.leads and silence.has_just_begun(waited):
+                self._warn_of_silence(silence.timeout)
 
-    def _name_the_unborn(self) -> None:
-        """A rank that hangs before its watchdog starts is noticed by peers, unless they all do."""
-        if unborn := [rank for rank in self._cluster.ranks if self._board.status(rank) is None]:
-            self._board.sound(
-                Alarm("lost", unborn[0], f"{name_ranks(unborn)} did not start within guard.setup_timeout")
-            )
-
-    def _poll(self, *, alarmed: bool = False) -> None:
-        self._processes.wait(_POLL)
-        for rank, code in self._processes.exits().items():
-            if rank not in self._buried:
-                self._buried.add(rank)
-                reported = code == 1 and any(alarm.rank == rank for alarm in self._board.alarms())
-                if not reported and self._board.read(f"done/{rank}") is None:
-                    self._board.sound(Alarm("died", rank, report.death(code), self._last_words(rank)))
-        self._board.store.add(f"beat/{self._cluster.ranks[0]}", 1)
-        self._unanswered = 0
-        for ranks, (last, silence) in list(self._beats.items()):
-            beat = self._board.read(f"beat/{ranks[0]}")
-            self._unanswered = 0
-            self._beats[ranks] = beat, silence + 1 if beat == last else 0
-            starting = self._job.guard.setup_timeout / _POLL if beat is None else 0
-            if beat == last and silence >= (_SILENT_POLLS_AFTER_ALARM if alarmed else starting + self._silent_polls):
-                del self._beats[ranks]
-                if self._board.read(f"parted/{ranks[0]}") is None:
-                    place = self._job.places[ranks[0]]
-                    text = f"{name_ranks(ranks)} on node {place.node} ({place.host}) went silent: killed, or cut off"
-                    self._board.sound(Alarm("lost", ranks[0], text))
-
-    def _conclude(self) -> Outcome:
-        """Hear all ranks, since the first alarm is often only an echo of the cause."""
-        if self._board.alarms()[0].kind == "stopped":
-            return self._stopped()
-        started = time.monotonic()
-        dumped = False
+    def _pause(self, seconds: float, *, until_signal: bool = False) -> float:
+        """Wait for up to `seconds` or until a rank exits, and return for how long. Raises the alarm for a death."""
+        waited = 0.0
         while True:
-            self._poll(alarmed=True)
-            alarms, statuses, waited = self._board.alarms(), self._statuses(), time.monotonic() - started
-            cause = report.cause(alarms)
-            if cause.kind == "stall" and not dumped:
-                dumped = True
-                self._dump_stacks()
-            heard = {rank for rank, status in statuses.items() if status.final}
-            gone = {alarm.rank for alarm in alarms if alarm.kind in ("died", "lost")}
-            if cause.kind in ("stall", "died", "disconnected"):
-                settled = len(heard | gone) == len(self._job.places) and cause.kind != "disconnected"
-                settled &= self._board.store.check([f"dumps/{rank}" for rank in heard]) if dumped else waited > _POLL
-            else:  # a rank that raised may still be in its `on_exception` hooks
-                settled = waited > 3 * _POLL and (cause.rank in self._buried or cause.rank not in self._cluster.ranks)
-            if settled or waited > _STATUS_PATIENCE + (cause.kind == "disconnected") * 2:
+            self._unanswered = 0
+            self._processes.wait(POLL)
+            waited += POLL
+            exits = {rank: code for rank, code in self._processes.exits().items() if rank not in self._exited}
+            for rank, code in exits.items():
+                self._exited.add(rank)
+                if self._board.read(f"done/{rank}") is None:
+                    self._board.raise_alarm(report.death(rank, code, self._last_words(rank), self._job))
+            if exits or waited >= seconds or (until_signal and self._signals):
+                return waited
+
+    def _pause_after_alarm(self) -> float:
+        waited = self._pause(self._heartbeats.interval / 8)
+        self._heartbeats.beat(waited, alarmed=True)
+        return waited
+
+    def _forward_signal(self) -> None:
+        self._board.note_signal(self._signals[0])
+        if self._signals[0] == signal.SIGINT:
+            log.info("Stopping after this step. Press Ctrl-C again to stop at once.")
+        for rank in self._ranks:  # not as SIGINT, which they would count as a second Ctrl-C
+            self._processes.send(signal.SIGUSR1, rank)
+
+    def _name_ranks_that_never_started(self) -> None:
+        """A rank that hangs before its watchdog starts is noticed by its peers, unless they all hang."""
+        if missing := sorted(set(self._ranks) - self._board.statuses(self._ranks).keys()):
+            text = f"{name_ranks(missing)} did not start within guard.setup_timeout"
+            self._board.raise_alarm(Alarm("lost", missing[0], text))
+
+    def _warn_of_silence(self, seconds: float) -> None:
+        rank = self._ranks.start
+        stacks = dumps.parse(dumps.take({rank: self._processes.family(rank)[:1]})[rank])
+        log.warning("%s", report.silence(seconds, rank, stacks, self._board.statuses([rank]).get(rank)))
+
+    def _fail(self, alarm: str) -> Outcome:
+        if alarm == "stall":
+            self._dump_stacks()
+        patience = postmortem.patience(len(self._job.places))
+        outcome, waited = self._obtain_report()
+        while waited < patience and not self._ranks_have_concluded(outcome.rank):
+            waited += self._pause_after_alarm()
+        return outcome
+
+    def _obtain_report(self) -> tuple[Outcome, float]:
+        """The job's report, and the seconds that it took. The first launcher to ask writes it for all."""
+        waited = 0.0
+
+        def pause() -> float:
+            nonlocal waited
+            seconds = self._pause_after_alarm()
+            waited += seconds
+            return seconds
+
+        for attempt in count():
+            first = int(self._board.store.compare_set(f"reporter/{attempt}", "", str(self._ranks.start)))
+            if first == self._ranks.start:
                 break
-        stacks = {rank: dumps.parse(self._board.read(f"dumps/{rank}") or "") for rank in statuses} if dumped else {}
-        text = report.write(alarms, statuses, stacks, self._job)
-        return Outcome(2 if cause.kind == "mistake" else 1, text, cause.rank)
+            reporter = range(first, first + len(self._ranks))
+            self._heartbeats.watch([reporter])
+            while reporter in self._heartbeats.watched and not self._board.store.check(["report"]):
+                pause()
+            if published := self._board.read("report"):
+                return Outcome(**json.loads(published)), waited
+        self._heartbeats.watch(self._heartbeats.launchers)
+        cause, text = postmortem.investigate(self._board, self._job, pause)
+        outcome = Outcome(2 if cause.kind == "mistake" else 1, text, cause.rank)
+        self._board.store.set("report", json.dumps(asdict(outcome)))
+        return outcome, waited
+
+    def _ranks_have_concluded(self, culprit: int | None) -> bool:
+        """Whether each has saved its flight recorder, and one that raised is through its `on_exception` hooks."""
+        running = [rank for rank in self._ranks if rank not in self._exited]
+        if culprit in running and self._board.read(f"raised/{culprit}") is not None:
+            return False
+        return not running or self._board.store.check([f"concluded/{rank}" for rank in running])
 
     def _dump_stacks(self) -> None:
-        families = {rank: [each.pid for each in self._processes.family(rank)] for rank in self._cluster.ranks}
-        asked = [pid for family in families.values() for pid in family if dumps.request(pid)]
-        texts: dict[int, str] = {}
-        for _ in range(_DUMP_POLLS):
-            time.sleep(_POLL / 2)
-            before, texts = texts, {pid: dumps.read(pid) for pid in asked}
-            if texts == before and all(text.endswith("\n") for text in texts.values()):
-                break
-        for rank, family in families.items():
-            text = "".join(f"Process {pid}: {texts[pid]}\n" for pid in family if texts.get(pid))
+        for rank, text in dumps.take({rank: self._processes.family(rank) for rank in self._ranks}).items():
             self._board.store.set(f"dumps/{rank}", text)
             with self._job.log(rank).open("a", encoding="utf-8") as file:
                 file.write(text)
@@ -192,21 +197,30 @@ class Supervisor:
             file.seek(max(self._log_starts.get(rank, 0), self._job.log(rank).stat().st_size - 2**20))
             return (dumps.parse(file.read().decode(errors="replace")) or [[]])[-1]
 
-    def _statuses(self) -> dict[int, Status]:
-        return {rank: status for rank in range(len(self._job.places)) if (status := self._board.status(rank))}
-
     def _stopped(self) -> Outcome:
-        number = self._board.signal()
+        number = self._board.poll().signal
         return Outcome(128 + number, f"Stopped by {signal.Signals(number).name}. The same command continues the run.")
 
-    def _part(self) -> None:
-        """Keep the store open until the other launchers have read what they need."""
-        self._board.store.set(f"parted/{self._cluster.ranks[0]}", "")
-        waiting = [f"parted/{ranks[0]}" for ranks in self._beats] if self._cluster.leads else []
-        deadline = time.monotonic() + (_STATUS_PATIENCE if self._board.alarmed() else self._job.guard.setup_timeout)
-        while waiting and not self._board.store.check(waiting) and time.monotonic() < deadline:
-            self._poll()
-            waiting = [f"parted/{ranks[0]}" for ranks in self._beats]
+    def _without_store(self) -> Outcome:
+        places, first = self._job.places, self._ranks.start
+        text = f"node 0 ({places[0].host}), which runs rank 0 and the job's store, is gone or cannot be reached"
+        echo = any(place.node == places[first].node for place in places[1:first])
+        return Outcome(1, report.write([Alarm("lost", 0, text)], {}, {}, self._job), echo=echo)
+
+    def _is_first_to_print(self) -> bool:
+        """The first to have a report prints it: for its node, or for the job where Slurm merges all output."""
+        audience = "job" if self._cluster.kind == "slurm" else self._job.places[self._ranks.start].node
+        return self._board.store.add(f"printed/{audience}", 1) == 1
+
+    def _leave(self) -> None:
+        """The first launcher keeps the store open until the others have read what they need, or are gone."""
+        alarmed = bool(self._board.poll().alarm)
+        patience = 3 * postmortem.patience(len(self._job.places)) if alarmed else self._job.guard.setup_timeout
+        while self._cluster.leads and self._heartbeats.watched and patience > 0:
+            waited = self._pause(self._heartbeats.interval / 8)
+            self._heartbeats.beat(waited, alarmed=alarmed)
+            patience -= waited
+        self._heartbeats.leave()
 
     @contextmanager
     def _catching_signals(self) -> Iterator[None]:

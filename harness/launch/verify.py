@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from harness.compat.cuda import disable_tf32
 from harness.hookspecs import hookimpl
 from harness.launch import planning
 from harness.launch.cluster import detect
@@ -136,6 +137,9 @@ class _Recorder(Callback):
             self._folder.mkdir(exist_ok=True)
             lines = [f"the model has {kind} layers, whose result depends on how batches are split\n" for kind in kinds]
             (self._folder.parent / ".suspects").write_text("".join(sorted(lines)))
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        disable_tf32()  # here, since a module may turn it on in any earlier hook
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._loss += loss.detach().double().cpu().reshape(())

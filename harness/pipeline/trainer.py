@@ -90,8 +90,8 @@ def devices(node: Node | None, converter: Converter) -> int | tuple[int, ...] | 
         node = from_python(re.split(r"\s*,\s*", text.strip(", ")), node.source or node.where)
     if isinstance(node, Seq):
         indices: tuple[int, ...] = converter.value(node, tuple[NonNegativeInt, ...], key)
-        if not indices or len(set(indices)) < len(indices):
-            raise node.error("name at least one GPU, and each only once", key)
+        if not indices or 1 < len(set(indices)) < len(indices):
+            raise node.error("name at least one GPU, and each only once; or only one, for all ranks to share", key)
         return indices
     if (count := as_int(text)) is None or count < 1:
         raise node.error(f"expected a count from 1, a list of GPU indices or `auto`, not {describe(node)}", key)

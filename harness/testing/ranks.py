@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.distributed.board import Alarm, Board
+from harness.distributed.guard.board import Alarm, Board
 from harness.distributed.world import World
 from harness.launch.cluster import Cluster
 from harness.launch.meeting import Meeting
@@ -38,7 +38,7 @@ def run_ranks(
 
     `plugins` is a pipeline's section of that name, and may hold plugin instances too. The context has no Trainer, and
     so no batch. A rank's exception is raised here; any other failure, and taking longer than `timeout` seconds, raises
-    a `RuntimeError` with the guard's report. With `accelerator="cuda"`, `function` and `args` must pickle.
+    a `RuntimeError` with the guard's report.
     """
     listed = {name: each for name, each in (plugins or {}).items() if isinstance(each, Mapping | bool | None)}
     instances = {name: each for name, each in (plugins or {}).items() if name not in listed}
@@ -52,7 +52,7 @@ def run_ranks(
         settings = GuardSettings(timeout, timeout)
         job = Job(work, meeting.address, meeting.places, settings, work.folder, True, gpus, quiet=True)
         alarm = Alarm("stall", 0, f"the timeout of {timeout:g} s")
-        timer = threading.Timer(timeout, lambda: Board(meeting.address.connect(timeout)).sound(alarm))
+        timer = threading.Timer(timeout, lambda: Board(meeting.address.connect(timeout)).raise_alarm(alarm))
         timer.start()
         try:
             outcome = Supervisor(job, meeting).run()

@@ -8,4 +8,4 @@ from harness.training.checkpoints import weights
 
 def load_weights(source: str | Path, pick: str = "last") -> dict[str, Any]:
     """The whole state dict of a run folder, a stage's folder or a checkpoint, less what it leaves out as frozen."""
-    return weights.read(weights.locate(source, Path.cwd()), pick, allow_pickle=False).tensors
+    return weights.Reader(allow_pickle=False).read(weights.locate(source, Path.cwd()), pick).tensors

@@ -7,12 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from harness.pipeline import Target
 from harness.pipeline.target import build
+from harness.training import experiments
 from harness.training.checkpoints.folder import Manifest, write_json
 
 METRICS = "metrics.jsonl"
@@ -35,6 +37,12 @@ class MetricsFile(DummyLogger):
     @property
     def save_dir(self) -> str:
         return str(self._path.parent)
+
+    def mark(self, *, row_stays_open: bool) -> tuple[int, dict[str, Any] | None]:
+        """For a checkpoint: how many bytes are final, and the last row if later values may still be merged into it."""
+        if row_stays_open and self._row:
+            return self._row_start, json.loads(json.dumps(self._row, default=str))
+        return self._size, None
 
     @rank_zero_only
     def _cut(self, size: int) -> None:
@@ -62,6 +70,16 @@ class _DefaultTensorBoard(TensorBoardLogger):
         """They may hold secrets from the environment, and `pipeline.yaml` has the rest."""
 
 
+@rank_zero_only
+def flush(trainer: Trainer) -> None:
+    """Write out what the loggers have buffered."""
+    for logger in trainer.loggers:
+        if isinstance(logger, TensorBoardLogger):
+            logger.experiment.flush()
+        else:
+            logger.save()
+
+
 def _number(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -78,6 +96,9 @@ def users_loggers(setting: Any, folder: Path, resumed: Manifest | None) -> list[
     for each in listed:
         if isinstance(each, Target) and isinstance(each.cls, type):
             names = next((names for cls, names in _RUN_ARGUMENTS.items() if issubclass(each.cls, cls)), ())
+            if issubclass(each.cls, WandbLogger):
+                others = [record for record in folder.parent.glob(f"*/{_VERSIONS}") if record.parent != folder]
+                each = replace(each, arguments=experiments.arguments_for_stage(each.arguments, others, folder.name))
             if names and each.cls.__name__ in versions and all(each.arguments.get(name) is None for name in names):
                 each = replace(each, arguments={**each.arguments, names[0]: versions[each.cls.__name__]})
             if each.cls is TensorBoardLogger and resumed:

@@ -20,7 +20,7 @@ from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import PipelineError, Stage, Target
 from harness.pipeline.target import build
-from harness.training import loggers
+from harness.training import experiments, loggers
 from harness.training.checkpoints.keeper import Checkpoints
 from harness.training.context import Context
 from harness.training.feeding.dealt import Dealing
@@ -69,6 +69,7 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
     dealing = Dealing(stage.trainer.get("use_distributed_sampler", True), not reloads, replicas)
     strategy = MeshStrategy(context, world, layout, Feeds(context, world, dealing))
     checkpoints = Checkpoints(context, world, strategy)
+    earlier_run = experiments.current_run()
     model = build_model(stage)
     data = stage.data.build() if stage.data else None
     with warnings.catch_warnings():
@@ -78,13 +79,15 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
         options = {"return_predictions": False} if stage.action == "predict" else {}
         getattr(trainer, stage.action)(model, datamodule=data, **options)
     stop.deferred = False
+    world.guard.begin("closing the loggers", patient=True)
+    experiments.finish_stage(trainer.loggers, earlier_run)
 
 
 def _build_trainer(strategy: MeshStrategy, checkpoints: Checkpoints, stop: StopRequest) -> StageTrainer:
     context, world, resumed = strategy.context, strategy.world, checkpoints.manifest
     settings = dict(context.stage.trainer)
     users_loggers = loggers.users_loggers(settings.pop("logger", None), context.folder, resumed)
-    metrics_file = loggers.MetricsFile(context.folder, resumed.metrics_bytes if resumed else 0)
+    metrics_file = checkpoints.metrics_file
     arguments = build(settings)
     users = _listed(arguments.pop("callbacks", None))
     aware: list[Callback] = [_Sentinel(world, context.folder)]

@@ -6,8 +6,8 @@ from types import FrameType
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from harness.distributed.board import Alarm
 from harness.distributed.guard import Guard
+from harness.distributed.guard.board import Alarm
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -38,4 +38,4 @@ class StopRequest:
         self.requested = True
         self._guard.board.note_signal(number)
         if again or not self.deferred:
-            self._guard.board.sound(Alarm("stopped", self._guard.rank))
+            self._guard.board.raise_alarm(Alarm("stopped", self._guard.rank))

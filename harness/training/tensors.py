@@ -1,6 +1,7 @@
 """Tensors within nested state, and how they relate to a module's parameters."""
 
 import copy
+import heapq
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -56,6 +57,15 @@ def shard_by_name(state: Any, module: nn.Module) -> Any:
         return tensor if name is None else sharded_like(named[name], tensor)
 
     return replace(state, shard)
+
+
+def balance(named: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
+    """A rank for each tensor, such that all ranks get about as many elements."""
+    loads, chosen = [(0, rank) for rank in range(ranks)], {}
+    for name, tensor in sorted(named.items(), key=lambda item: -item[1].numel()):
+        load, chosen[name] = loads[0]
+        heapq.heapreplace(loads, (load + tensor.numel(), chosen[name]))
+    return chosen
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import harness
+from harness.compat.collectives import new_group
 from harness.testing import run_ranks
 
 DTYPES = [
@@ -44,7 +46,7 @@ def finish(result, async_op):
 def test_collectives_equal_plain_torch_distributed(async_op):
     def work(context):
         me = dist.get_rank()
-        plain = {ranks: dist.new_group(list(ranks), sort_ranks=False) for ranks in [(3, 1), (2, 0), (2, 3, 1)]}
+        plain = {ranks: new_group(ranks, timedelta(minutes=1), "gloo", "") for ranks in [(3, 1), (2, 0), (2, 3, 1)]}
         checked = 0
         for group in (context.groups["pair"], context.groups["trio"]):
             if group.rank is None:

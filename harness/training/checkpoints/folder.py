@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 TENSORS = "tensors"
+INDEX = f"{TENSORS}/.metadata"
 PLUGINS = "plugins"
 PLACEHOLDER = "__tensor__"
 """The key that marks, in `state.pt`, where a tensor of `tensors/` belongs."""
@@ -49,6 +50,10 @@ class Manifest:
         write_json(checkpoint / MANIFEST, asdict(self))
 
 
+def is_placeholder(value: object) -> bool:
+    return type(value) is dict and PLACEHOLDER in value
+
+
 def path_for(stage_folder: Path, step: int) -> Path:
     return stage_folder / "checkpoints" / f"step-{step:08d}"
 
@@ -71,18 +76,18 @@ def measure(file: Path) -> list[int]:
     return [size, checksum]
 
 
-def damage(checkpoint: Path, part: int = 0, parts: int = 1) -> str | None:
-    """What is wrong with a checkpoint, if anything. Ranks share the reading by each taking one of `parts`."""
+def damage(checkpoint: Path, part: int = 0, parts: int = 1, *, only: Collection[str] | None = None) -> str | None:
+    """What is wrong with a checkpoint, or with `only` those files. Ranks share the reading by taking one of `parts`."""
     try:
         files = Manifest.read(checkpoint).files
     except PipelineError:
         raise
     except (OSError, ValueError) as error:
         return f"{MANIFEST} cannot be read ({error})"
-    for name in sorted(files)[part::parts]:
+    for name in sorted(files if only is None else only)[part::parts]:
         if not (checkpoint / name).is_file():
             return f"{name} is missing"
-        if measure(checkpoint / name) != files[name]:
+        if measure(checkpoint / name) != files.get(name):
             return f"{name} does not match its checksum"
     return None
 
@@ -97,9 +102,13 @@ def flush(paths: Iterable[Path]) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Atomically."""
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write atomically, so that a kill leaves either the old file or the new one."""
     partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(json.dumps(content, indent=1) + "\n")
+    partial.write_text(text, encoding="utf-8")
     flush([partial])
     partial.replace(path)
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from harness.internals.index import SafeReader
 from harness.pipeline import PipelineError
 from harness.training import tensors
-from harness.training.checkpoints.folder import PLACEHOLDER, STATE, TENSORS
+from harness.training.checkpoints.folder import PLACEHOLDER, STATE, TENSORS, is_placeholder
 
 _HARMLESS: tuple[Any, ...] = (
     *(range, slice, frozenset, pathlib.PosixPath, pathlib.PurePosixPath, np.ndarray, np.dtype),
@@ -36,8 +36,13 @@ class _Inert:
     def __setstate__(self, _: Any) -> None: ...
 
 
-def load_file(file: Path | io.BytesIO, allow_pickle: bool, *, needed: tuple[str, ...] | None = None) -> Any:
-    """`torch.load`, for plain data and NumPy arrays. With `needed`, objects under other top-level keys are skipped."""
+def load_file(
+    file: Path | io.BytesIO, allow_pickle: bool, *, needed: tuple[str, ...] | None = None, mmap: bool = False
+) -> Any:
+    """`torch.load`, for plain data and NumPy arrays. With `needed`, objects under other top-level keys are skipped.
+
+    Use `mmap` only for tensors that are copied and dropped: NFS cannot delete a file for as long as it is mapped.
+    """
     if allow_pickle:
         return torch.load(file, map_location="cpu", weights_only=False)
     foreign: list[str] = []
@@ -48,7 +53,7 @@ def load_file(file: Path | io.BytesIO, allow_pickle: bool, *, needed: tuple[str,
                 file.seek(0)
             stand_ins = [(type("Inert", (_Inert,), {}), name) for name in foreign] if needed else []
             with torch.serialization.safe_globals(list(stand_ins)):
-                content = torch.load(file, map_location="cpu", weights_only=True, mmap=isinstance(file, Path))
+                content = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
         if needed and foreign and isinstance(content, dict):
             kept = {key: value for key, value in content.items() if key in needed} or content
             tensors.replace(kept, _refuse, lambda value: isinstance(value, _Inert))
@@ -88,9 +93,7 @@ def fill(checkpoint: Path, state: dict[str, Any], named: Mapping[str, Tensor]) -
         )
         return template[key]
 
-    filled: dict[str, Any] = tensors.replace(
-        state, allocate, lambda value: type(value) is dict and PLACEHOLDER in value
-    )
+    filled: dict[str, Any] = tensors.replace(state, allocate, is_placeholder)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

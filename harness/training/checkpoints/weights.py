@@ -1,7 +1,7 @@
 """`weights_from`: weights alone, from a stage, a run folder, or a file."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness.distributed.group import Group
 from harness.pipeline import PipelineError, Weights
 from harness.training import tensors
-from harness.training.checkpoints import folder, frozen, reading
+from harness.training.checkpoints import fetching, folder, frozen, reading
 
 KEY = "weights_from"
 STAGE_RECORD = "stage.json"
+_ALONE = Group([0], 0)
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,15 @@ class Loaded:
     left_out: frozen.Samples
     """Frozen parameters that the source does not hold."""
 
-    def under(self, submodule: str) -> "Loaded":
-        """What lies under `submodule`, or everything if nothing does: the source is then that submodule itself."""
-        prefix = f"{submodule}."
-        if not any(key.startswith(prefix) for key in (*self.tensors, *self.left_out)):
-            return self
-        return Loaded(_strip(self.tensors, prefix), _strip(self.left_out, prefix))
+
+def _strip(values: Mapping[str, Any], prefix: str, only: Collection[str] | None = None) -> dict[str, Any]:
+    """The values under `prefix`, by the rest of their keys. With `only`, just those whose rest is in it."""
+    under = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+    return {key: value for key, value in under.items() if only is None or key in only}
 
 
-def _strip(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+def _prefix(submodule: str) -> str:
+    return f"{submodule}." if submodule else ""
 
 
 def trained_stages(run_folder: Path) -> list[Path]:
@@ -57,36 +58,98 @@ def locate(source: str | Path, run_folder: Path) -> Path:
     return found[-1]
 
 
-def read(path: Path, pick: str, allow_pickle: bool) -> Loaded:
-    """The weights at a path that `locate` returned."""
-    if path.suffix == ".safetensors":
-        if pick != "last":
-            raise PipelineError(f"{path} holds one set of weights; leave out `:{pick}`", KEY)
+@dataclass(frozen=True)
+class Reader:
+    """Reads weights for all of `ranks`, which must use it together. A checkpoint is read once for all of them."""
+
+    allow_pickle: bool
+    ranks: Group = _ALONE
+
+    def read(self, path: Path, pick: str, submodule: str = "", only: Collection[str] | None = None) -> Loaded:
+        """The weights at a path that `locate` returned.
+
+        With `submodule`, that is what lies under it, or everything if nothing does: the source is then that submodule
+        itself. With `only`, it is just those of them.
+        """
+        path = self.ranks.broadcast_object(path, group_src=0)  # nodes may not yet see the same newest checkpoint
+        state = self._open(path, pick)
+        if pick == "best":
+            return self.read(_best(path, state.get("callbacks", {})), "last", submodule, only)
+        weights = _pick(path, state, pick)
+        left_out = {} if path.is_file() else state["harness"]["frozen"]
+        has_submodule = any(key.startswith(_prefix(submodule)) for key in (*weights, *left_out))
+        prefix = _prefix(submodule) if has_submodule else ""
+        loaded = Loaded(_strip(weights, prefix, only), _strip(left_out, prefix, only))
+        if path.is_file():
+            return loaded
         try:
-            return Loaded(safetensors.torch.load_file(path), {})
-        except SafetensorError as error:
-            raise PipelineError(f"{path} is not a whole safetensors file ({error}); fetch it again", KEY) from None
-    needed = ("state_dict", "harness")
-    if path.is_file():
-        state = reading.load_file(path, allow_pickle, needed=needed)
-        if not isinstance(state, dict):
-            raise PipelineError(f"{path} holds a {type(state).__name__}; save a checkpoint or a state dict", KEY)
-    elif problem := folder.damage(path):
-        raise PipelineError(f"{path} is damaged: {problem}; name the checkpoint before it, or continue its stage", KEY)
-    else:
-        state = reading.read_state(path, allow_pickle, needed=needed)
-    callbacks = state.get("callbacks", {})
-    if pick == "best":
-        return read(_best(path, callbacks), "last", allow_pickle)
+            loaded = replace(loaded, tensors=fetching.fetch(path, loaded.tensors, self.ranks))
+        except fetching.Damaged as problem:
+            raise _damaged(path, str(problem)) from None
+        return self._with_frozen(loaded, prefix, path, state["harness"]["weights_from"])
+
+    def apply(
+        self, module: nn.Module, sources: Iterable[Weights], run_folder: Path, only: Collection[str] | None = None
+    ) -> None:
+        """Load `sources` into `module`: all of their weights, or `only` those of these names."""
+        for each in sources:
+            try:
+                target = module.get_submodule(each.submodule)
+            except AttributeError:
+                children = ", ".join(name for name, _ in module.named_children())
+                raise PipelineError(f"the model has no submodule {each.submodule!r}; it has {children}", KEY) from None
+            wanted = None if only is None else _strip(dict.fromkeys(only), _prefix(each.submodule))
+            if wanted is None or wanted:
+                path = locate(each.source, run_folder)
+                load_into(target, self.read(path, each.pick, each.submodule, wanted), path, partly=only is not None)
+
+    def _open(self, path: Path, pick: str) -> dict[str, Any]:
+        """What a source holds, before its tensors are read: a file is mapped, and a checkpoint has placeholders."""
+        if path.suffix == ".safetensors":
+            if pick != "last":
+                raise PipelineError(f"{path} holds one set of weights; leave out `:{pick}`", KEY)
+            try:
+                return {"state_dict": safetensors.torch.load_file(path)}
+            except SafetensorError as error:
+                raise PipelineError(f"{path} is not a whole safetensors file ({error}); fetch it again", KEY) from None
+        needed = ("state_dict", "harness")
+        if path.is_file():
+            state = reading.load_file(path, self.allow_pickle, needed=needed, mmap=True)
+            if not isinstance(state, dict):
+                raise PipelineError(f"{path} holds a {type(state).__name__}; save a checkpoint or a state dict", KEY)
+            return state
+        problem = folder.damage(path, only=(folder.STATE, folder.INDEX)) if self.ranks.rank == 0 else None
+        if problem := self.ranks.broadcast_object(problem, group_src=0):
+            raise _damaged(path, problem)
+        return reading.read_state(path, self.allow_pickle, needed=needed)
+
+    def _with_frozen(self, loaded: Loaded, prefix: str, path: Path, sources: list[tuple[str, str, str]]) -> Loaded:
+        """Fetch what the checkpoint left out from where its stage got it. The keys of `loaded` lack `prefix`."""
+        found = {}
+        left_out = {prefix + key: values for key, values in loaded.left_out.items()}
+        for submodule, source, pick in reversed(sources):
+            if wanted := _strip(left_out, _prefix(submodule)):
+                origin = self.read(locate(source, path.parents[2]), pick, submodule, wanted).tensors
+                for key, tensor in origin.items():
+                    if frozen.resembles(tensor, wanted[key]):
+                        found[_prefix(submodule) + key] = tensor
+                        del left_out[_prefix(submodule) + key]
+        return Loaded(loaded.tensors | _strip(found, prefix), _strip(left_out, prefix))
+
+
+def _damaged(path: Path, problem: str) -> PipelineError:
+    return PipelineError(f"{path} is damaged: {problem}; name the checkpoint before it, or continue its stage", KEY)
+
+
+def _pick(path: Path, state: dict[str, Any], pick: str) -> dict[str, Any]:
     weights = dict(state.get("state_dict", state))
-    if pick != "last":
-        offered = [name for name, each in callbacks.items() if isinstance(each, dict) and "weights" in each]
-        if pick not in offered:
-            raise PipelineError(f"{path} has no {pick!r} weights; use {', '.join(['last', 'best', *offered])}", KEY)
-        weights |= callbacks[pick]["weights"]
-    if path.is_file():
-        return Loaded(weights, {})
-    return _with_frozen(Loaded(reading.fill(path, weights, {}), state["harness"]["frozen"]), path, state, allow_pickle)
+    if pick == "last":
+        return weights
+    callbacks = state.get("callbacks", {})
+    offered = [name for name, each in callbacks.items() if isinstance(each, dict) and "weights" in each]
+    if pick not in offered:
+        raise PipelineError(f"{path} has no {pick!r} weights; use {', '.join(['last', 'best', *offered])}", KEY)
+    return {**weights, **callbacks[pick]["weights"]}
 
 
 def _best(path: Path, callbacks: Mapping[str, Any]) -> Path:
@@ -100,36 +163,9 @@ def _best(path: Path, callbacks: Mapping[str, Any]) -> Path:
     raise PipelineError(f"{path} names no best weights; train with a ModelCheckpoint that has a `monitor`", KEY)
 
 
-def _with_frozen(loaded: Loaded, path: Path, state: dict[str, Any], allow_pickle: bool) -> Loaded:
-    """Fetch what the checkpoint left out from where its stage got it."""
-    for submodule, source, pick in reversed(state["harness"]["weights_from"]):
-        prefix = f"{submodule}." if submodule else ""
-        if wanted := _strip(loaded.left_out, prefix):
-            origin = read(locate(source, path.parents[2]), pick, allow_pickle).under(submodule).tensors
-            found = {
-                prefix + key: origin[key]
-                for key in wanted
-                if key in origin and frozen.resembles(origin[key], wanted[key])
-            }
-            left_out = {key: values for key, values in loaded.left_out.items() if key not in found}
-            loaded = replace(loaded, tensors=loaded.tensors | found, left_out=left_out)
-    return loaded
-
-
-def apply(module: nn.Module, sources: Iterable[Weights], run_folder: Path, allow_pickle: bool) -> None:
-    for each in sources:
-        try:
-            target = module.get_submodule(each.submodule)
-        except AttributeError:
-            children = ", ".join(name for name, _ in module.named_children())
-            raise PipelineError(f"the model has no submodule {each.submodule!r}; it has {children}", KEY) from None
-        path = locate(each.source, run_folder)
-        load_into(target, read(path, each.pick, allow_pickle).under(each.submodule), path)
-
-
-def load_into(module: nn.Module, loaded: Loaded, path: Path) -> None:
+def load_into(module: nn.Module, loaded: Loaded, path: Path, *, partly: bool = False) -> None:
     own = module.state_dict()
-    check_fit(own, loaded, path, strict=getattr(module, "strict_loading", True))
+    check_fit(own, loaded, path, strict=not partly and getattr(module, "strict_loading", True))
     module.load_state_dict(tensors.shard_by_name(loaded.tensors, module), strict=False)
 
 

@@ -1,7 +1,6 @@
 """Writing a checkpoint: a copy while training waits, and the rest in the background."""
 
 import errno
-import heapq
 import io
 import logging
 import shutil
@@ -11,7 +10,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -21,23 +20,30 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from harness.distributed.guard import BACKGROUND, RunError
+from harness.distributed.guard import RunError
+from harness.distributed.guard.board import Alarm
+from harness.distributed.guard.waits import BACKGROUND
 from harness.distributed.world import World
 from harness.pipeline import CheckpointSettings, PipelineError
 from harness.training import tensors
 from harness.training.checkpoints import folder, reading
+from harness.training.stopping import Stopped
 
 _SMALL = 64
 """Tensors up to this many elements, such as step counters, stay in `state.pt`."""
+_RESERVE_POLL = 0.1
 
 log = logging.getLogger(__name__)
 
 
 class Writer:
+    """Writes a stage's checkpoints, one at a time, each in a thread that has a process group of its own."""
+
     def __init__(self, stage_folder: Path, world: World, settings: CheckpointSettings) -> None:
         self._folder, self._world, self._settings = stage_folder, world, settings
         self._group = world.process_group(BACKGROUND, world.everyone)
         self._saving: Future[None] | None = None
+        self._released = threading.Event()
         self._copies: dict[str, Tensor] = {}
         self._checked = settings.allow_pickle
 
@@ -49,15 +55,22 @@ class Writer:
         module: nn.Module,
         optimizers: Sequence[Optimizer],
         save_plugins: Callable[[Path], None],
+        only_if: Callable[[], bool] | None = None,
     ) -> None:
-        """Start saving `state`, and this rank's `own`. All ranks call this together."""
+        """Start saving `state`, and this rank's `own`. All ranks call this together.
+
+        With `only_if`, the copy is held in reserve until the next `wait`. Should `only_if` come true on any rank
+        before that, the copy is written and the job stops, whatever the main thread is doing.
+        """
         self.wait()
         final = folder.path_for(self._folder, manifest.step)
         partial = final.with_suffix(".partial")
         with self._explaining(partial):
             if self._world.rank == 0:
+                if partial.exists():
+                    shutil.rmtree(partial)
                 for leftover in final.parent.glob("step-*.partial"):
-                    shutil.rmtree(leftover)
+                    _remove(leftover)
                 partial.mkdir(parents=True)
             self._world.control.barrier()
             save_plugins(partial / folder.PLUGINS)
@@ -67,8 +80,9 @@ class Writer:
             files[partial / folder.STATE] = _serialize(skeleton)
             self._warn_if_unloadable(files[partial / folder.STATE])
         self._saving = Future()
-        arguments = (self._saving, manifest, partial, files)
-        threading.Thread(target=self._write, args=arguments, name="harness-checkpoint", daemon=True).start()
+        self._released.clear()
+        arguments = (self._saving, manifest, partial, files, only_if)
+        threading.Thread(target=self._run, args=arguments, name="harness-checkpoint", daemon=True).start()
 
     def check(self) -> None:
         """Raise what a finished save raised."""
@@ -76,8 +90,10 @@ class Writer:
             self.wait()
 
     def wait(self) -> None:
+        """Wait for the save that is under way, or drop one in reserve. Raises `Stopped` if that was needed."""
         saving, self._saving = self._saving, None
         if saving is not None:
+            self._released.set()
             saving.result()
 
     def _copy(self, state: dict[str, Any], named: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> Any:
@@ -86,7 +102,7 @@ class Writer:
         optimized = [[names.get(id(p)) for group in each.param_groups for p in group["params"]] for each in optimizers]
         # Parameters and their optimizer state are the same on all ranks, so the ranks share the work.
         replicated = not any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
-        writers = _balance(named, self._world.size) if replicated else {}
+        writers = tensors.balance(named, self._world.size) if replicated else {}
         reusable, self._copies = self._copies, {}
 
         def place(path: tensors.KeyPath, tensor: Tensor) -> Any:
@@ -106,20 +122,51 @@ class Writer:
         with torch.no_grad():
             return tensors.replace(state, place)
 
-    def _write(self, saving: Future[None], manifest: folder.Manifest, partial: Path, files: dict[Path, bytes]) -> None:
+    def _run(
+        self,
+        saving: Future[None],
+        manifest: folder.Manifest,
+        partial: Path,
+        files: dict[Path, bytes],
+        only_if: Callable[[], bool] | None,
+    ) -> None:
         try:
-            with self._explaining(partial):
-                for path, content in files.items():
-                    path.write_bytes(content)
-                # Copying ahead is for tensors on a GPU, and would start CUDA on device 0 in this thread.
-                storage = dcp.FileSystemWriter(partial / folder.TENSORS, per_thread_copy_ahead=0)
-                dcp.save(self._copies, storage_writer=storage, process_group=self._group)
-                self._commit(manifest, partial)
+            if only_if is None:
+                self._write(manifest, partial, files)
+            elif self._is_needed(only_if):
+                self._write(manifest, partial, files)
+                self._stop_job(manifest.step)
+            elif self._world.rank == 0:
+                _remove(partial)
         except BaseException as error:  # noqa: BLE001 - raised by `wait`; its peers may be waiting for this thread
-            self._world.guard.report(error)
+            if not isinstance(error, Stopped):
+                self._world.guard.report(error)
             saving.set_exception(error)
         else:
             saving.set_result(None)
+
+    def _is_needed(self, condition: Callable[[], bool]) -> bool:
+        """Wait for `condition` or for the release, and agree with the other ranks on which it was."""
+        while not condition() and not self._released.wait(_RESERVE_POLL):
+            pass
+        needed = torch.tensor(int(condition()), device="cpu")
+        dist.all_reduce(needed, dist.ReduceOp.MAX, self._group)
+        return bool(needed)
+
+    def _stop_job(self, step: int) -> NoReturn:
+        if self._world.rank == 0:  # the one that has made the checkpoint whole
+            log.info("Saved step %d. The validation that was under way runs again when the run continues.", step)
+            self._world.guard.board.raise_alarm(Alarm("stopped", 0))
+        raise Stopped
+
+    def _write(self, manifest: folder.Manifest, partial: Path, files: dict[Path, bytes]) -> None:
+        with self._explaining(partial):
+            for path, content in files.items():
+                path.write_bytes(content)
+            # Copying ahead is for tensors on a GPU, and would start CUDA on device 0 in this thread.
+            storage = dcp.FileSystemWriter(partial / folder.TENSORS, per_thread_copy_ahead=0)
+            dcp.save(self._copies, storage_writer=storage, process_group=self._group)
+            self._commit(manifest, partial)
 
     def _commit(self, manifest: folder.Manifest, partial: Path) -> None:
         rank, size = self._world.rank, self._world.size
@@ -132,12 +179,12 @@ class Writer:
         if rank == 0:
             replace(manifest, files={name: each for part in measured for name, each in part.items()}).write(partial)
             final = partial.with_suffix("")
-            if final.exists():  # the step did not advance, as with a module that has no optimizer
-                final.rename(final.with_suffix(".old.partial"))
+            # The step may not have advanced: its validation was left, or the module has no optimizer.
+            replaced = [final.rename(final.with_suffix(f".{manifest.id}.partial"))] if final.exists() else []
             partial.rename(final)
             folder.flush([final, final.parent])
-            for old in folder.listed(self._folder)[: -self._settings.keep]:
-                shutil.rmtree(old.rename(old.with_suffix(".partial")))
+            for old in replaced + folder.listed(self._folder)[: -self._settings.keep]:
+                _remove(old)
 
     @contextmanager
     def _explaining(self, partial: Path) -> Iterator[None]:
@@ -178,12 +225,14 @@ def _disk_error(errors: Sequence[BaseException]) -> str | None:
     return None
 
 
-def _balance(named: Mapping[str, Tensor], size: int) -> dict[str, int]:
-    loads, writers = [(0, rank) for rank in range(size)], {}
-    for name, parameter in sorted(named.items(), key=lambda item: -item[1].numel()):
-        load, writers[name] = loads[0]
-        heapq.heapreplace(loads, (load + parameter.numel(), writers[name]))
-    return writers
+def _remove(checkpoint: Path) -> None:
+    """Remove a checkpoint that is not needed any more. A failure costs only disk space, so it does not end the run."""
+    try:
+        if checkpoint.suffix != ".partial":  # so that what a failure leaves is never taken for a checkpoint
+            checkpoint = checkpoint.rename(checkpoint.with_suffix(".partial"))
+        shutil.rmtree(checkpoint)
+    except OSError as error:
+        log.warning("Could not remove %s (%s); the next checkpoint tries again.", checkpoint, error.strerror or error)
 
 
 def _to_host(tensor: Tensor, reusable: Tensor | None) -> Tensor:

@@ -41,11 +41,14 @@ class Feeds:
             )
         return StreamLoader(loader, self._context, self._world.control, loop)
 
-    def begin_training(self, loaders: Sequence[Loader], start: Position, saved: Any = None) -> bool:
-        """Start an epoch or, given a `position()`, go on with it. Returns whether it goes on."""
+    def begin_training(self, loaders: Sequence[Loader], start: Position, saved: Any, *, used_up: bool) -> bool:
+        """Start an epoch or, given a `position()`, go on with it. Returns whether it goes on.
+
+        An epoch whose batches are `used_up`, and which has only its validation left, goes on in any case.
+        """
         before, self._shape = saved or {}, self._describe(loaders, start.accumulation)
         consumed = tuple((size, rounds) for size, rounds in before.get("consumed", ()))
-        if consumed and (reason := self._why_restart(loaders, before)):
+        if consumed and not used_up and (reason := self._why_restart(loaders, before)):
             log.warning("Epoch %d starts again from its first batch: %s.", start.epoch, reason)
             consumed = ()
         if (old := before.get("global_batch")) and old != self._shape["global_batch"]:

@@ -2,23 +2,26 @@
 
 import linecache
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import lightning_utilities
-import torch
+F = TypeVar("F", bound=Callable[..., Any])
 
-_PACKAGES = Path(torch.__file__).parent.parent
+_PACKAGES = ("harness", "torch", "lightning", "pytorch_lightning", "lightning_utilities", "torchmetrics", "pluggy")
 _MACHINERY = (
     "<",
-    f"{Path(__file__).parent.parent}/",
-    f"{Path(lightning_utilities.__file__).parent}/",
-    *(f"{_PACKAGES / name}/" for name in ("torch", "lightning", "pytorch_lightning", "torchmetrics")),
+    *(
+        f"{folder}/"
+        for spec in filter(None, map(find_spec, _PACKAGES))
+        for folder in spec.submodule_search_locations or ()
+    ),
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_ROOTS: set[tuple[str, str]] = set()
 
 
 class Line(NamedTuple):
@@ -34,8 +37,23 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
+def rank_root(function: F) -> F:
+    """Mark the function in which a rank's life begins. What lies above it was inherited from the launcher's stack."""
+    _ROOTS.add((function.__code__.co_filename, function.__name__))
+    return function
+
+
+def is_rank_root(line: Line) -> bool:
+    return (line.file, line.function) in _ROOTS
+
+
+def in_native_thread(lines: Sequence[Line]) -> bool:
+    """Whether a stack is of a thread that Python did not start, such as the one in which autograd runs a backward."""
+    return lines[0].file != threading.__file__ and not any(map(is_rank_root, lines))
+
+
 def is_users(file: str) -> bool:
-    """Whether `file` is none of Python's, torch's, Lightning's and the core's."""
+    """Whether `file` is none of Python's, torch's, Lightning's, pluggy's and the core's."""
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return not standard and not file.startswith(_MACHINERY)
 
@@ -46,7 +64,7 @@ def _line(frame: FrameType, number: int) -> Line:
 
 def call_site(frame: FrameType | None) -> Line | None:
     """The innermost line of the user's at or above `frame`."""
-    while frame is not None and frame.f_code.co_name != "_rank_main":
+    while frame is not None and (frame.f_code.co_filename, frame.f_code.co_name) not in _ROOTS:
         if is_users(frame.f_code.co_filename):
             return _line(frame, frame.f_lineno)
         frame = frame.f_back
@@ -65,5 +83,5 @@ def raised_at(error: BaseException) -> list[Line]:
 def within_rank(lines: Iterable[Line]) -> list[Line]:
     """`lines` without those that a forked rank inherited from its launcher."""
     lines = list(lines)
-    start = max((i for i, line in enumerate(lines) if line.function == "_rank_main"), default=0)
+    start = max((i for i, line in enumerate(lines) if is_rank_root(line)), default=0)
     return lines[start:]

@@ -1,0 +1,1 @@
+"""What differs between versions of torch and between operating systems, and torch's private names."""

@@ -1,0 +1,70 @@
+"""Calls to the operating system that Python does not offer, or not in every build."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+LINUX = sys.platform == "linux"
+LOOPBACK_INTERFACE = "lo" if LINUX else "lo0"
+
+_MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_SOFT = 1
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file in memory. Linux only; conda-forge's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when `parent` ends, and exit now if it has ended already."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def stop_openmp_threads() -> None:
+    """Call before a fork, which would otherwise wait for threads that it does not have."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def raise_open_file_limit() -> int:
+    """Raise this process's limit on open files as far as it is allowed to, and return it. Children inherit it."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):  # macOS reports no hard limit, but has one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+@contextmanager
+def starting_batch_threads() -> Iterator[None]:
+    """Threads that start meanwhile do not take the core from a running thread as they wake.
+
+    gloo's socket thread spins on a lock that its workers hold. Where all cores are busy, it would push the holder off
+    its core and spin until the scheduler's next tick, which makes a small collective take two to three times as long.
+    """
+    changed = False
+    with suppress(OSError):  # some sandboxes refuse
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

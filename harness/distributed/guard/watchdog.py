@@ -1,0 +1,201 @@
+"""The guard on one rank: a watchdog thread that posts where the rank stands and notices when it waits too long."""
+
+import logging
+import os
+import pickle
+import re
+import threading
+import time
+import traceback
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import TextIO
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.api import CheckpointException
+
+from harness.compat import recorder
+from harness.distributed.guard import stacks, waits
+from harness.distributed.guard.board import Address, Alarm, Board, Kind, Status, poll_interval
+from harness.distributed.guard.signatures import Mismatch, Signatures
+from harness.pipeline import GuardSettings, PipelineError
+
+TICK = 0.5
+RECORDER_FOLDER = "flight-recorder"
+
+_BROKEN_CONNECTION = re.compile(
+    r"(closed|reset) by (remote )?peer|Broken pipe"  # gloo's words
+    r"|remote process exit|ncclRemoteError|NCCL communicator was aborted"
+)
+
+log = logging.getLogger(__name__)
+
+
+class RunError(RuntimeError):
+    """A failure whose message says it all, so that no stack is shown."""
+
+
+class Guard:
+    """Watches one rank. The rank's loops tell it what they begin, and its thread raises the alarm for a stall.
+
+    After any rank's alarm, the thread posts this rank's final status and saves its flight recorder. Ending the
+    processes and writing the report is left to the supervisor.
+    """
+
+    def __init__(
+        self, address: Address, rank: int, world_size: int, settings: GuardSettings, log_file: TextIO, logs: Path
+    ) -> None:
+        self.rank, self.settings = rank, settings
+        self.board = Board(address.connect(settings.setup_timeout))
+        self.stage = ""
+        self.step: int | None = None
+        self.activity = "start-up"
+        self.patient = True
+        """Whether `setup_timeout` applies rather than `timeout`."""
+        self.signalled = False
+        """Whether the watchdog has heard that some rank or launcher got a signal to stop."""
+        self._blocking = address.connect(settings.setup_timeout)
+        self._ticks_a_poll = round(poll_interval(world_size, TICK) / TICK)
+        self._log_file, self._recorder_folder = log_file, logs / RECORDER_FOLDER
+        self._groups: list[Signatures] = []
+        self._waits = waits.Waits(threading.get_ident())
+        self._reported, self._reporting = False, threading.Lock()
+        self._recorded, self._recording = False, threading.Lock()
+        self._idle = 0.0
+
+    def start(self) -> None:
+        for stale in self._recorder_folder.glob(f"*/rank_{self.rank}"):  # of an earlier attempt
+            stale.unlink(missing_ok=True)
+        threading.Thread(target=self._run, name="harness-guard", daemon=True).start()
+
+    def watch_group(self, name: str, ranks: tuple[int, ...]) -> Signatures:
+        self._groups.append(Signatures(self.board, self._blocking, name, ranks, self.rank))
+        return self._groups[-1]
+
+    def check_recorder(self) -> None:
+        """Warn if the flight recorder cannot be read. Call it after the first collective."""
+        self._waits.pending(self._waits.dump())
+
+    def begin(self, activity: str, *, part: Hashable = None, patient: bool = False) -> None:
+        """Note that all ranks begin a piece of work, which is expected to make the calls that it made last time.
+
+        Where one activity has pieces that make different calls, `part` tells them apart.
+        """
+        self.activity, self.patient, self._idle = activity, patient, 0.0
+        for group in self._groups:
+            group.restart((activity, part))
+
+    @contextmanager
+    def patiently(self, activity: str) -> Iterator[None]:
+        """Interrupt the current activity with one that may take up to `setup_timeout`."""
+        interrupted, was_patient = self.activity, self.patient
+        self.begin(activity, patient=True)
+        yield
+        self.begin(interrupted, part=f"after {activity}", patient=was_patient)
+
+    def report(self, error: BaseException) -> None:
+        """Log `error` in full and raise the alarm. Only a rank's first error counts."""
+        with self._reporting:  # or the main thread could exit while the checkpoint writer is still reporting
+            if self._reported:
+                return
+            self._reported = True
+            traceback.print_exception(error, file=self._log_file)
+            self._log_file.flush()
+            kind, text, stack = _classify(error)
+            self.board.post(self._status(waits.Position(stack), final=True))
+            self.board.store.set(f"raised/{self.rank}", "")
+            self.board.raise_alarm(Alarm(kind, self.rank, text, stack, self.step))
+        if kind != "mistake":
+            self._save_recorder(self._waits.dump(with_stacks=True))
+
+    def poll(self, tick: int) -> str:
+        """The watchdog's whole traffic with the store. Returns the kind of the job's first alarm, if there is one."""
+        if not self._reported:  # or this would replace the final status
+            self.board.post(self._status(waits.locate(self._waits.frames()), tick=tick))
+        groups = list(self._groups)
+        news = self.board.poll(*(group.question_key for group in groups))
+        self.signalled = bool(news.signal)
+        try:
+            for group, question in zip(groups, news.values, strict=True):
+                group.answer(question)
+        except Mismatch as mismatch:
+            self.board.raise_alarm(Alarm("mismatch", self.rank, str(mismatch), step=self.step))
+            return "mismatch"
+        return news.alarm
+
+    def conclude(self, alarm: str) -> None:
+        """Leave what the report needs: where this rank stands, and its flight recorder."""
+        if alarm not in ("stopped", "mistake"):
+            frames = self._waits.frames()
+            dumps = self._waits.dump(with_stacks=True)
+            if not self._reported:
+                self.board.post(self._status(waits.locate(frames, self._waits.pending(dumps)), final=True))
+            for frame in frames:
+                print("The job is ending. This rank stands at:", file=self._log_file)
+                traceback.print_stack(frame, file=self._log_file)
+            self._log_file.flush()
+            self._save_recorder(dumps)
+        self.board.store.set(f"concluded/{self.rank}", "")
+
+    def _run(self) -> None:
+        try:
+            self.conclude(self._watch())
+        except dist.DistError:  # the store went with its launcher, so nobody is left to end this rank
+            self._save_recorder(self._waits.dump(with_stacks=True))
+            time.sleep(10 * TICK)
+            os._exit(1)
+
+    def _watch(self) -> str:
+        for tick in count():
+            # Ranks take turns in polling, except that each posts a status as soon as it starts.
+            due = tick == 0 or (tick + self.rank) % self._ticks_a_poll == 0
+            if due and (alarm := self.poll(tick)):
+                return alarm
+            name = "setup_timeout" if self.patient else "timeout"
+            limit = getattr(self.settings, name)
+            if exceeded := self._waits.overdue(TICK, self._idle, limit, self.settings.setup_timeout):
+                setting = f"guard.{name if exceeded == limit else 'setup_timeout'} of {exceeded:g} s"
+                self.board.raise_alarm(Alarm("stall", self.rank, setting, step=self.step))
+                break
+            self._warn_if_idle(2 * limit)
+            time.sleep(TICK)
+        return "stall"
+
+    def _warn_if_idle(self, limit: float) -> None:
+        """When all ranks are stuck alike, none waits for another, and it cannot be told from slow work."""
+        before = self._idle
+        self._idle += TICK
+        if before < limit <= self._idle:
+            stack = waits.locate(self._waits.frames()).stack
+            where = [line for line in stack if stacks.is_users(line.file)] or stack
+            message = "No progress for %g s (%s), though no rank waits for another. Rank %d stands at %s."
+            log.warning(message, limit, self.activity, self.rank, where[-1])
+
+    def _status(self, position: waits.Position, *, final: bool = False, tick: int = 0) -> Status:
+        return Status(self.rank, self.stage, self.step, self.activity, final=final, tick=tick, **position._asdict())
+
+    def _save_recorder(self, dumps: dict[str, recorder.Dump]) -> None:
+        # The failure may be a full disk, and then the report matters more than the dump.
+        with self._recording, suppress(OSError):
+            if not self._recorded:
+                self._recorded = True
+                for backend, dump in dumps.items():
+                    (self._recorder_folder / backend).mkdir(parents=True, exist_ok=True)
+                    (self._recorder_folder / backend / f"rank_{self.rank}").write_bytes(pickle.dumps(dump))
+
+
+def _classify(error: BaseException) -> tuple[Kind, str, list[stacks.Line]]:
+    """The kind, the text and the stack of the alarm for `error`."""
+    if isinstance(error, PipelineError):
+        return "mistake", str(error), []
+    if isinstance(error, Mismatch):
+        return "mismatch", str(error), []
+    if isinstance(error, RunError):
+        return "raised", str(error), []
+    text = "".join(traceback.format_exception_only(error)).rstrip()
+    if "Too many open files" in text:
+        text += "\nRaise the hard limit on open files: `ulimit -Hn` shows it."
+    broken = isinstance(error, RuntimeError | CheckpointException) and _BROKEN_CONNECTION.search(text)
+    return "disconnected" if broken else "raised", text, stacks.raised_at(error)
