@@ -77,6 +77,26 @@ def export(
 
 
 @app.command()
+def doctor(
+    pipeline: Annotated[
+        str | None, typer.Argument(metavar="[PIPELINE]", help="Check its ranks and run folder.")
+    ] = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the findings of every node.")] = False,
+) -> None:
+    """Check that this machine can run a job or, under srun or torchrun, the whole allocation. Status 1 if not."""
+    from harness.cli import diagnosis
+    from harness.commands.doctor import examine
+
+    if pipeline is not None and "=" in pipeline and not Path(pipeline).exists():
+        pipeline, overrides = None, [pipeline, *(overrides or ())]
+    found = examine(pipeline, overrides or ())
+    if not found.echo:
+        typer.echo(diagnosis.as_json(found) if as_json else diagnosis.as_text(found))
+    raise SystemExit(0 if found.ok else 1)
+
+
+@app.command()
 def plugins(name: Annotated[str | None, typer.Argument(help="Show this plugin's settings.")] = None) -> None:
     """List the installed plugins and their hooks."""
     from harness.cli import listing

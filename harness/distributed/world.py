@@ -33,6 +33,7 @@ class World:
     ) -> None:
         self.places, self.device, self.guard = tuple(places), device, guard
         self.rank, self.size = guard.rank, len(places)
+        self.uses_nccl = nccl
         self._backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
         # The guard ends a stalled job, with a report; the backend's own timeout is only a last resort.
         self._timeout = timedelta(seconds=max(guard.settings.timeout, guard.settings.setup_timeout) * 2 + 60)

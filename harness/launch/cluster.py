@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -72,6 +73,21 @@ class Cluster:
 
 def uses_gpus(pipeline: Pipeline) -> bool:
     return pipeline.accelerator != "cpu" and (pipeline.accelerator != "auto" or torch.cuda.device_count() > 0)
+
+
+def gpus(pipeline: Pipeline, cluster: Cluster) -> Sequence[int] | None:
+    """The device index for each local rank, or `None` on the CPU."""
+    if not uses_gpus(pipeline):
+        return None
+    return pipeline.devices if isinstance(pipeline.devices, tuple) else range(cluster.devices)
+
+
+def allocated_nodes() -> int | None:
+    """The nodes on which torchrun or srun has started this command, or `None` if neither has."""
+    external = _external()
+    if external is None:
+        return None
+    return int(os.environ.get("SLURM_STEP_NUM_NODES" if isinstance(external, _Slurm) else "GROUP_WORLD_SIZE", 1))
 
 
 def count_devices(pipeline: Pipeline) -> int:

@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from harness.launch import planning
-from harness.launch.folder import PIPELINE, RUN_RECORD
+from harness.launch.folder import PIPELINE, RUN_RECORD, announce
 from harness.manager import Hooks, build_plugins
 from harness.pipeline import Pipeline, PipelineError, Stage
 from harness.training.checkpoints import weights
@@ -32,7 +32,8 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     if not loaded.left_out and not hooks.each("harness_export"):
         return _write(loaded.tensors, out)
     out, started_in = out.absolute(), Path(record["working_directory"])
-    with planning.locating(pipeline, stage), contextlib.chdir(started_in if started_in.is_dir() else "."):
+    working_directory = contextlib.chdir(started_in if started_in.is_dir() else ".")
+    with planning.locating(pipeline, stage), announce(run_folder), working_directory:
         model = build_model(stage)
         model.configure_model()
         weights.load_into(model, loaded, path)

@@ -18,6 +18,7 @@ from harness.training.checkpoints import folder as checkpoints
 FORMAT = 1
 RUN_RECORD = "run.json"
 PIPELINE = "pipeline.yaml"
+ENVIRONMENT_VARIABLE = "HARNESS_RUN_FOLDER"
 _STARTERS = ".started-by"
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,20 @@ def _lock(folder: Path) -> Iterator[None]:
         file.write(f"process {os.getpid()} on {socket.gethostname()}\n")
         file.flush()
         yield
+
+
+@contextmanager
+def announce(folder: Path) -> Iterator[None]:
+    """Name the run folder in the environment, for code that runs without a Trainer. Ranks inherit it."""
+    before = os.environ.get(ENVIRONMENT_VARIABLE)
+    os.environ[ENVIRONMENT_VARIABLE] = str(folder.absolute())
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[ENVIRONMENT_VARIABLE]
+        else:
+            os.environ[ENVIRONMENT_VARIABLE] = before
 
 
 def describe(pipeline: Pipeline, attempt: str) -> None:

@@ -65,6 +65,7 @@ def launch(
         cluster = clusters.detect(pipeline)
         if not stands_for:
             planning.plan(pipeline)
+        held.enter_context(folder.announce(pipeline.output_dir))
         try:
             meeting = held.enter_context(Meeting(cluster, pipeline.guard.setup_timeout, _facts(pipeline)))
             data = meeting.decide(lambda: _prepare(pipeline, meeting, held, fresh))
@@ -77,7 +78,6 @@ def launch(
         if data is None:
             outcome, headline = Outcome(0), f"{pipeline.name} is finished; nothing is left to do."
         else:
-            gpus = pipeline.devices if isinstance(pipeline.devices, tuple) else range(cluster.devices)
             job = Job(
                 Stages(pipeline, data, stands_for),
                 meeting.address,
@@ -85,7 +85,7 @@ def launch(
                 pipeline.guard,
                 pipeline.output_dir / "logs",
                 cluster.on_loopback,
-                gpus if clusters.uses_gpus(pipeline) else None,
+                clusters.gpus(pipeline, cluster),
                 quiet,
             )
             if cluster.leads and job.gpus is not None and not job.uses_nccl:

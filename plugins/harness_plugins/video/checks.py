@@ -7,6 +7,7 @@ from typing import TypeGuard
 import harness
 from harness_plugins.video.cache import LatentCache
 from harness_plugins.video.data import VideoData, check_inputs
+from harness_plugins.video.encoders import WithEncoders
 from harness_plugins.video.geometry import Geometry
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.orbits import OrbitData
@@ -33,6 +34,8 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
 
 
 def check_files(stage: harness.Stage, folder: Path) -> str | None:
+    if builds(stage.model, WithEncoders):
+        stage.model.build().sources.pin()
     if builds(stage.model, VideoDiffusion):
         module: VideoDiffusion = stage.model.build()
         # Again, since `plan` may not have had the configs. This hook is not told the layout.

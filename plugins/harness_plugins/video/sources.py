@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-import warnings
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,8 +14,10 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan
 from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
+from huggingface_hub.errors import HFValidationError
 
 import harness
+from harness_plugins.video import hub
 from harness_plugins.video.geometry import Geometry
 from harness_plugins.video.longlive import load_longlive
 
@@ -50,10 +52,15 @@ class Sources:
         """The tokenizer, and the frozen encoder."""
         from transformers import AutoTokenizer, UMT5EncoderModel
 
-        with self._reading("text_encoder") as name:
-            encoder = UMT5EncoderModel.from_pretrained(name, subfolder="text_encoder", dtype=dtype)
-        with self._reading("tokenizer") as name:
-            return AutoTokenizer.from_pretrained(name, subfolder="tokenizer"), encoder.requires_grad_(False).eval()
+        with self._reading("text_encoder"):
+            encoder = UMT5EncoderModel.from_pretrained(self._folder("text_encoder"), dtype=dtype)
+        with self._reading("tokenizer"):
+            return AutoTokenizer.from_pretrained(self._folder("tokenizer")), encoder.requires_grad_(False).eval()
+
+    def pin(self) -> None:
+        """If `pretrained` is a name on the hub, record its revision in the run folder before any rank needs it."""
+        if self.pretrained is not None:
+            self._config("vae" if self.vae is None else "text_encoder")
 
     def fingerprint(self, vae: torch.nn.Module | None) -> str:
         """Changes with the VAE and the text encoder. `vae` is read only if its weights are not `pretrained`'s."""
@@ -70,24 +77,45 @@ class Sources:
         return digest.hexdigest()
 
     def _config(self, part: str, download: bool = True) -> Config:
-        if (given := self.vae if part == "vae" else self.transformer) is not None:
+        if (given := {"vae": self.vae, "transformer": self.transformer}.get(part)) is not None:
             return given
         if not download and self._is_missing_folder():
             raise LookupError(self.pretrained)
-        with self._reading(part) as name:
-            try:
-                with warnings.catch_warnings(action="ignore"):  # of an argument that diffusers passes to the hub
-                    return dict(WanTransformer3DModel.load_config(name, subfolder=part, local_files_only=not download))
-            except OSError as error:
-                if download or Path(name).is_dir():
-                    raise
-                raise LookupError(name) from error
+        file = f"{part}/config.json"
+        with self._reading(part):
+            if download or self._local_folder():
+                root = self._root(file)
+            else:
+                try:
+                    root = hub.cached(str(self.pretrained), file)
+                except (OSError, HFValidationError) as error:
+                    raise LookupError(self.pretrained) from error
+            config: Config = json.loads((root / file).read_bytes())
+        return config
 
     def _load(self, cls: Any, part: str, config: Config | None) -> Any:
         if config is not None:
             return cls.from_config(_complete(cls, config, f"model.{part}"))
-        with self._reading(part) as name:
-            return cls.from_pretrained(name, subfolder=part, torch_dtype=torch.float32)
+        with self._reading(part):
+            return cls.from_pretrained(self._folder(part), torch_dtype=torch.float32)
+
+    def _local_folder(self) -> Path | None:
+        path = Path(str(self.pretrained)).expanduser()
+        return path if path.is_dir() else None
+
+    def _root(self, file: str) -> Path:
+        """The pipeline's folder, with `file` in it."""
+        return self._local_folder() or hub.resolve(str(self.pretrained), file).fetch(file)
+
+    def _folder(self, part: str) -> Path:
+        """The folder of `part`, with all of its files."""
+        file = f"{part}/{'tokenizer_config' if part == 'tokenizer' else 'config'}.json"
+        if not self._local_folder():
+            hub.resolve(str(self.pretrained), file).fetch_folder(part)
+        folder = self._root(file) / part
+        if not folder.is_dir():  # or a loader would take the path for a name on the hub
+            raise FileNotFoundError(f"there is no {part}/")
+        return folder
 
     def _is_missing_folder(self) -> bool:
         """No name on the hub begins as these paths do."""
@@ -95,15 +123,15 @@ class Sources:
         return name.startswith(("/", "~", ".")) and not Path(name).expanduser().exists()
 
     @contextmanager
-    def _reading(self, part: str) -> Iterator[str]:
+    def _reading(self, part: str) -> Iterator[None]:
         if self.pretrained is None:
             message = f"there is no {part}; name a Wan pipeline here, or give a config as `model.{part}`"
             raise harness.PipelineError(message, key="model.pretrained")
         try:
             if self._is_missing_folder():  # or `./models/wan` would be taken for the hub's `models/wan`
                 raise FileNotFoundError("there is no such folder")
-            yield str(Path(self.pretrained).expanduser())
-        except OSError as error:
+            yield
+        except (OSError, HFValidationError, json.JSONDecodeError) as error:
             raise harness.PipelineError(
                 f"cannot load the {part} of {self.pretrained!r}: {str(error).splitlines()[0].rstrip('.')}. Name a hub "
                 "repository or a folder in diffusers' layout, with transformer/, vae/, text_encoder/ and tokenizer/",

@@ -1,0 +1,1 @@
+"""What each subcommand does, without a terminal: `harness.cli` parses the arguments and prints the results."""
