@@ -2,6 +2,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as the command line does, so that CPU ranks can still be forked
 for name in list(os.environ):  # within a cluster's job, the tests' runs would join it, or requeue it
     if name.startswith(("SLURM_", "TORCHELASTIC_", "MASTER_")) or name.endswith(("RANK", "WORLD_SIZE")):
         del os.environ[name]
@@ -10,8 +11,31 @@ import pytest
 import torch
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.device_count():
-        for item in items:
-            if item.get_closest_marker("gpu"):
+def pytest_addoption(parser):
+    parser.addoption("--spawn", action="store_true", help="spawn all ranks, as on GPUs, which takes far longer")
+    parser.addoption("--rehearse", action="store_true", help="run the `gpu` tests that take `device` on the CPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            given = getattr(item, "callspec", None) and "device" in item.callspec.params
+            if given or not (config.getoption("--rehearse") and "device" in item.fixturenames):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def device(request):
+    return "cpu" if request.config.getoption("--rehearse") else "cuda"
+
+
+@pytest.fixture
+def spawned(monkeypatch):
+    """From here on, ranks start as they do on GPUs."""
+    monkeypatch.setattr("harness.compat.cuda.driver_is_started", lambda: True)
+
+
+@pytest.fixture(autouse=True)
+def start_method(request):
+    if request.config.getoption("--spawn") or request.node.get_closest_marker("spawn"):
+        request.getfixturevalue("spawned")

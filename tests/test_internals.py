@@ -56,7 +56,7 @@ PRIVATE = {
 ONLY_WITH_NCCL, SET_FROM_OUTSIDE = "_dump_nccl_trace", "_val_check_time_interval"
 LISTED = {"_exit", ONLY_WITH_NCCL, SET_FROM_OUTSIDE, *re.findall(r"\b_\w+", str(PRIVATE))}
 ELSEWHERE = {
-    "_batch",  # ours
+    *("_batch", "_signatures"),  # ours
     *(
         "_asdict",
         "_clear",
@@ -132,6 +132,7 @@ def inherited_names(paths):
     }
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("owner", PRIVATE)
 def test_each_name_is_where_it_is_expected(owner):
     assert [name for name in PRIVATE[owner].split() if not has(resolve_name(owner), name)] == []

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 LINUX = sys.platform == "linux"
 LOOPBACK_INTERFACE = "lo" if LINUX else "lo0"
@@ -49,6 +50,19 @@ def raise_open_file_limit() -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft
+
+
+@contextmanager
+def silenced(descriptor: int) -> Iterator[None]:
+    """Drop what is written to a file descriptor meanwhile, by native code too."""
+    original = os.dup(descriptor)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+            yield
+    finally:
+        os.dup2(original, descriptor)
+        os.close(original)
 
 
 @contextmanager

@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from harness.compat import recorder
-from harness.compat.collectives import new_group
-from harness.compat.system import starting_batch_threads
+from harness.compat.collectives import creating_groups, new_group
 from harness.distributed.group import Group
 from harness.distributed.guard import Guard
 from harness.distributed.guard.board import Address
@@ -41,7 +40,7 @@ class World:
         self._groups: dict[tuple[str, Ranks], Group] = {}
         store = dist.PrefixStore("torch", address.connect(self._timeout.total_seconds()))
         recorder.enable()
-        with starting_batch_threads():
+        with creating_groups():
             dist.init_process_group(self._backend, None, self._timeout, self.size, self.rank, store)
         self.everyone = tuple(range(self.size))
         self.control = self._group("control", self.everyone)
@@ -67,7 +66,7 @@ class World:
     def process_group(self, purpose: str, ranks: Ranks) -> dist.ProcessGroup:
         if (purpose, ranks) not in self._process_groups:
             backend = "gloo" if purpose in ("control", BACKGROUND) else self._backend
-            with starting_batch_threads():
+            with creating_groups():
                 self._process_groups[purpose, ranks] = new_group(ranks, self._timeout, backend, purpose)
         return self._process_groups[purpose, ranks]
 

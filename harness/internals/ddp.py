@@ -1,15 +1,15 @@
 """DDP that adds gradients in the same order at every step."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from harness.compat.system import silenced
 
 
 class SteadyDDP(DistributedDataParallel):
@@ -26,14 +26,8 @@ class SteadyDDP(DistributedDataParallel):
             yield
             return
         self._advised = True
-        stderr = os.dup(2)
-        try:
-            with Path(os.devnull).open("w") as nowhere:
-                os.dup2(nowhere.fileno(), 2)
-                yield
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+        with silenced(2):
+            yield
 
     def _post_forward(self, output: Any) -> Any:
         with self.without_advice():

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.compat.collectives import average_gradients_on_gloo
 from harness.distributed.world import World
 from harness.internals.ddp import SteadyDDP
 from harness.layout import Layout
@@ -107,6 +108,8 @@ class MeshStrategy(DDPStrategy):
             sharding.shard(module, self.context, self.world, self.layout)
             saved = module.state_dict()
             self._shared_buffers = [name for name, _ in module.named_buffers() if name in saved]
+        if not self.world.uses_nccl:
+            average_gradients_on_gloo(module)
 
     def _share_buffers(self) -> None:
         """Give all ranks the buffers of rank 0, which are those that are saved. DDP does so by itself."""

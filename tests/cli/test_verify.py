@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, target
@@ -35,3 +36,21 @@ def test_dropout_is_named_as_the_likely_cause(tmp_path):
     result = harness_cli("verify", pipeline(tmp_path, model=target(Net, dropout=0.5)))
     assert result.status == 1
     assert "Likely causes:\n  - the model has Dropout layers" in result.output
+
+
+class Hasty(Net):
+    """Turns TF32 on, as many modules do, and checks that it is off where it computes."""
+
+    def on_fit_start(self):
+        torch.set_float32_matmul_precision("medium")
+        torch.backends.cudnn.allow_tf32 = True
+
+    def training_step(self, batch, batch_idx):
+        assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, False)
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.compat
+def test_tf32_is_off_on_both_sides(tmp_path):
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Hasty)), "--steps", 1)
+    assert result.status == 0, result.output

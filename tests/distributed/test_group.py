@@ -42,6 +42,7 @@ def finish(result, async_op):
     return result.wait() if async_op else result
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("async_op", [False, True])
 def test_collectives_equal_plain_torch_distributed(async_op):
     def work(context):
@@ -206,6 +207,7 @@ def test_bad_roots_are_refused_before_anything_is_sent():
     assert on_four_ranks(work) == [2] * 4
 
 
+@pytest.mark.compat
 def test_ranks_map_in_declared_order_and_equal_groups_share_a_process_group():
     def work(context):
         pair, again, ordered = (context.groups[name] for name in ("pair", "again", "sorted"))
@@ -244,6 +246,7 @@ def test_a_group_of_one_needs_no_process_group():
     assert not dist.is_initialized()
 
 
+@pytest.mark.compat
 def test_a_message_of_another_dtype_is_refused():
     def work(context):
         group = context.groups["world"]

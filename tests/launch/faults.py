@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -50,13 +51,15 @@ class Faulty(Net):
             time.sleep(600)  # stall
         if fault == "lock":
             ctypes.PyDLL(None).pause(), ctypes.PyDLL(None).pause()  # lock
+        if self.global_step == STEP and self.fault == "lock_together":
+            ctypes.PyDLL(None).sleep(600), ctypes.PyDLL(None).sleep(600)  # all locked
         if self.global_step == STEP:
             time.sleep({"slow_together": 5, "stuck_together": 600}.get(self.fault, 0))  # together
         if self.wait == "group" and fault == "other":
             group.broadcast(torch.ones(2, 3), src=0)  # other
         elif self.wait == "group" and fault != "skip":
             shape, dtype = (3, 2) if fault == "shape" else (2, 3), torch.bfloat16 if fault == "dtype" else torch.half
-            group.all_gather(torch.ones(shape, dtype=dtype))  # group
+            group.all_gather(torch.ones(shape, dtype=dtype, device="meta" if fault == "device" else "cpu"))  # group
             if self.global_step == STEP:
                 (Path(self.trainer.default_root_dir) / "used").touch()
         if self.wait == "raw" and fault == "other":
@@ -70,12 +73,34 @@ class Faulty(Net):
         if self.wait == "log":
             for name in {"order": "ba", "name": "ac"}.get(fault, "ab"):
                 self.log(name, 1.0 if name == "a" else 100.0, sync_dist=True)  # log
-        return self.errors(batch).mean()
+        if self.wait == "thread":  # a Group call that no other thread shows
+            thread = threading.Thread(target=lambda: group.all_gather(torch.ones(self.global_step + 1)))  # thread
+            thread.start(), thread.join()
+        loss = self.errors(batch).mean()
+        if fault == "backward":
+            loss.register_hook(lambda _: time.sleep(600))  # backward
+        if fault == "autograd":
+            in_autograds_thread(lambda: time.sleep(600))  # autograd
+        if self.wait == "autograd":
+            in_autograds_thread(lambda: group.all_gather(torch.ones(self.global_step + 1)))  # in autograd
+        return loss
+
+
+def in_autograds_thread(work, depth=62):
+    """As a backward pass of CUDA tensors is run. On the CPU, autograd uses such a thread beyond 60 nested passes."""
+    if not depth:
+        assert threading.current_thread() is not threading.main_thread()
+        work()
+        return
+    with torch.enable_grad():
+        value = torch.ones((), requires_grad=True) * 2
+        value.register_hook(lambda _: in_autograds_thread(work, depth - 1))
+        value.backward()
 
 
 class StuckPoints(Points):
     def __getitem__(self, index):
-        if os.environ["RANK"] == "1" and index >= 2 * 3 * STEP:
+        if os.environ["RANK"] == "1" and index >= 2 * int(os.environ["WORLD_SIZE"]) * STEP:
             time.sleep(600)  # loader
         return super().__getitem__(index)
 

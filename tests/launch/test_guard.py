@@ -1,11 +1,17 @@
 """Each fault is injected into a real run. How long each takes to end is measured in the benchmarks."""
 
+import gc
 import os
+import pickle
 import signal
+import time
+import weakref
 
 import psutil
 import pytest
+import torch
 
+from harness.testing import run_ranks
 from tests.launch.faults import STEP, Faulty, Forgetful, StuckData, line
 from tests.launch.nodes import ending
 from tests.models import Data
@@ -51,6 +57,7 @@ def test_an_exception_is_reported_and_not_its_echoes(tmp_path):
     assert line("raise") in report
     assert "onnection" not in report
     assert "lightning/pytorch/trainer" in (tmp_path / "run/logs/rank-1.log").read_text()
+    assert sorted(path.name for path in tmp_path.glob("run/logs/flight-recorder/*/*")) == ["rank_0", "rank_1", "rank_2"]
 
 
 def test_a_rank_that_exits_with_zero_is_a_fault(tmp_path):
@@ -80,6 +87,8 @@ def test_a_crash_in_native_code_names_the_line(tmp_path):
         ("raw", "torch.distributed.all_reduce"),
         ("p2p", "a send or a receive"),
         ("group", "all_gather of shape [2, 3]"),
+        ("thread", "all_gather of shape [4]"),
+        ("autograd", "all_gather of shape [4]"),
     ],
 )
 def test_a_stall_shows_where_each_side_stands(tmp_path, wait, call):
@@ -87,9 +96,33 @@ def test_a_stall_shows_where_each_side_stands(tmp_path, wait, call):
     assert "rank 1 kept the others waiting beyond guard.timeout of 3 s" in stalled
     assert line("stall") in stalled
     assert call in waiting
-    assert wait == "backward" or line(wait) in waiting
+    assert wait == "backward" or line({"autograd": "in autograd"}.get(wait, wait)) in waiting
 
 
+@pytest.mark.compat
+def test_a_stall_in_autograds_thread_is_located_and_each_rank_saves_its_flight_recorder(tmp_path):
+    assert line("autograd") in fail(tmp_path, "autograd")
+    dumps = [pickle.loads((tmp_path / f"run/logs/flight-recorder/gloo/rank_{r}").read_bytes()) for r in range(3)]
+    unfinished = [{each["process_group"][1] for each in dump["entries"] if not each["retired"]} for dump in dumps]
+    assert unfinished == [{"DDP"}, set(), {"DDP"}]
+
+
+@pytest.mark.parametrize("breakage", ["off", "gone", "changed"])
+def test_without_the_flight_recorder_a_run_warns_and_a_blocking_call_is_still_timed(tmp_path, monkeypatch, breakage):
+    name = "torch._C._distributed_c10d._dump_fr_trace"
+    if breakage == "off":
+        monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    elif breakage == "gone":
+        monkeypatch.delattr(name)
+    else:
+        monkeypatch.setattr(name, lambda *_: pickle.dumps({"entries": [{"id": 1}]}))
+    result = harness_cli("run", faulty(tmp_path, "stall", "raw", devices=2))
+    assert result.output.count("warning: torch's flight recorder cannot be read") == 1
+    assert f"at step {STEP}" in result.output
+    assert line("stall") in result.output
+
+
+@pytest.mark.compat
 def test_a_rank_that_holds_the_interpreter_is_still_located(tmp_path):
     report = fail(tmp_path, "lock")
     assert "rank 1 does not answer" in report
@@ -129,6 +162,7 @@ def test_without_a_majority_all_sides_are_shown(tmp_path):
     assert line("raw other") in report
 
 
+@pytest.mark.compat
 def test_another_group_collective_shows_both_calls(tmp_path):
     report = fail(tmp_path, "other", "group", timeout=600)
     assert "rank 1: broadcast(src=0)" in report
@@ -137,7 +171,10 @@ def test_another_group_collective_shows_both_calls(tmp_path):
     assert line("group") in report
 
 
-@pytest.mark.parametrize(("fault", "odd"), [("shape", "[3, 2], float16"), ("dtype", "[2, 3], bfloat16")])
+@pytest.mark.parametrize(
+    ("fault", "odd"),
+    [("shape", "[3, 2], float16"), ("dtype", "[2, 3], bfloat16"), ("device", "[2, 3], float16 on meta")],
+)
 def test_differing_tensors_are_caught_before_they_are_used(tmp_path, fault, odd):
     report = fail(tmp_path, fault, "group", timeout=600)
     assert f"rank 1: all_gather of shape {odd}" in report
@@ -166,6 +203,28 @@ def test_a_stall_for_which_no_rank_waits_is_warned_of(tmp_path):
     assert "warning: No progress for 2 s (training), though no rank waits for another" in command.output
 
 
+def test_the_launcher_warns_when_all_ranks_hold_the_interpreter(tmp_path):
+    with ending([Command("run", faulty(tmp_path, "lock_together", devices=2, timeout=2))]) as (command,):
+        wait_until(lambda: line("all locked") in command.output)
+    assert "warning: No rank has reported for 2 s" in command.output
+
+
+def test_the_launcher_warns_of_a_lone_stopped_rank_which_then_goes_on(tmp_path):
+    with ending([Command("run", faulty(tmp_path, "slow_together", devices=1, timeout=2))]) as (command,):
+        wait_until(lambda: any(pids(tmp_path)))
+        os.kill(*pids(tmp_path), signal.SIGSTOP)
+        wait_until(lambda: "warning: No rank has reported for 2 s" in command.output)
+        os.kill(*pids(tmp_path), signal.SIGCONT)
+        assert command.wait().status == 0
+
+
+@pytest.mark.spawn
+def test_a_spawned_rank_and_its_loaders_worker_are_located(tmp_path):
+    report = fail(tmp_path, data=target(StuckData, num_workers=1), devices=2)
+    assert "rank 1 stands in its loader" in report
+    assert line("loader") in report
+
+
 def test_setup_has_a_timeout_of_its_own(tmp_path):
     result = harness_cli("run", faulty(tmp_path, "stuck_prepare", devices=2, timeout=600, setup_timeout=5))
     assert result.status == 1
@@ -192,3 +251,18 @@ def test_a_run_listens_on_the_loopback_holds_its_folder_and_dies_with_its_launch
     finally:
         os.kill(command.pid, signal.SIGKILL)
     wait_until(lambda: not any(alive(each.pid) for each in family), timeout=30)
+
+
+def test_the_watchdog_keeps_no_tensor_of_a_finished_call_alive():
+    def work(context):
+        def step():
+            activations = torch.ones(1)
+            time.sleep(1.2)
+            return weakref.ref(activations)
+
+        gc.disable()
+        reference = step()
+        time.sleep(1.2)
+        return reference() is None
+
+    assert run_ranks(work, 1) == [True]

@@ -133,6 +133,7 @@ def torchrun(node, port, path, log):
     torch.distributed.run.main([*options, find_spec("harness.__main__").origin, "run", str(path), "--fresh"])
 
 
+@pytest.mark.compat
 def test_torchrun_restarts_from_the_last_checkpoint(tmp_path, one_node):
     path, port, log = job(tmp_path, hold=True), free_port(), tmp_path / "torchrun.log"
     agents = [get_context("fork").Process(target=torchrun, args=(node, port, path, log)) for node in range(2)]
@@ -146,6 +147,7 @@ def test_torchrun_restarts_from_the_last_checkpoint(tmp_path, one_node):
         (tmp_path / "hold").unlink()
         wait_until(lambda: not any(agent.is_alive() for agent in agents), timeout=280)
     assert [agent.exitcode for agent in agents] == [0, 0], log.read_text()
+    assert len((tmp_path / "run/.started-by").read_text().splitlines()) == 2  # the same two agents both times
     assert f"rank 3 on node 1 ({socket.gethostname()}) went silent" in log.read_text()
     assert min(witnessed(tmp_path, "step")) > 0
     assert witnessed(tmp_path, "node") == NODES

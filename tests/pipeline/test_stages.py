@@ -94,7 +94,7 @@ def test_dropping_a_stage(load, off):
         ("guard.timeout=10m", "expected a number"),
         ("seed=-1", "greater than or equal to 0"),
         ("trainer.devices=0", "a count from 1"),
-        ("trainer.devices=[1, 1]", "each only once"),
+        ("trainer.devices=[0, 1, 1]", "each only once"),
         ("trainer.accelerator=tpu", "expected `auto`, `cpu`, `cuda` or `gpu`"),
         ("trainer.limit_val_batches=1.5", "less than or equal to 1"),
         ("trainer.callbacks=[torch.nn.ReLU]", "expected a `Callback`"),

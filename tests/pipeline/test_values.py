@@ -14,6 +14,7 @@ def net(line):
     return f"model:\n  _target_: zoo.Net\n  {line}\n"
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize(
     ("name", "text", "value"),
     [

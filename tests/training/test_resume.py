@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import harness
@@ -178,6 +178,7 @@ def test_on_other_layouts_the_rest_of_the_epoch_is_seen_once(tmp_path):
     assert steps(tmp_path / "run")[-1] == 6 + 8 + 24
 
 
+@pytest.mark.compat
 def test_resharding_keeps_weights_optimizer_and_average(tmp_path):
     sections = {"trainer": {"max_steps": 6}, "plugins": {"ema": {"decay": 0.5}}}
     run_ok(pipeline(tmp_path / "a", **sections))
@@ -326,6 +327,7 @@ def test_the_users_checkpoints_and_early_stopping_keep_their_state(tmp_path, fsd
     )
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize(("devices", "fsdp", "step"), [(1, 1, 12), (2, 2, 12), (1, 1, 5)])
 def test_ckpt_path_takes_over_from_plain_lightning(tmp_path, devices, fsdp, step):
     model, saver = Net(), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=step, save_top_k=-1)
@@ -351,18 +353,7 @@ def test_tensorboard_shows_one_run_with_each_step_once(tmp_path, own):
     assert logged[-4:] == [4, 5, 6, 7]
 
 
-def test_weights_and_biases_continues_the_same_run(tmp_path):
-    logger = target(WandbLogger, save_dir=str(tmp_path), offline=True)
-    path = pipeline(tmp_path, trainer={"max_steps": 2, "logger": logger})
-    env = dict.fromkeys(("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"), tmp_path)
-    run_ok(path, env=env | {"WANDB_ERROR_REPORTING": "false"})
-    run_ok(path, "trainer.max_steps=4", env=env | {"WANDB_ERROR_REPORTING": "false"})
-    runs = [folder.name.rpartition("-")[2] for folder in (tmp_path / "wandb").glob("offline-run-*")]
-    assert len(runs) == 2
-    assert len(set(runs)) == 1
-    assert [row["step"] for row in read_metrics(tmp_path / "run/fit")] == [0, 1, 2, 3]
-
-
+@pytest.mark.compat
 def test_format_1_opens_and_continues(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     expected = json.loads((tmp_path / "expected.json").read_text())

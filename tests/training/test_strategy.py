@@ -38,6 +38,7 @@ class Assorted(Net):
             assert isinstance(self.trainer.strategy.model, DistributedDataParallel) == (not self.expect)
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize(
     ("devices", "mesh", "wrapped"),
     [
@@ -183,10 +184,15 @@ class Unpicklable(Data):
         return loader
 
 
-def test_spawned_ranks_as_on_gpus_give_the_same_weights(tmp_path, monkeypatch):
-    data = target(Unpicklable, augment=True, num_workers=1)
-    sections = {"trainer": {"max_steps": 8}, "data": data, "plugins": {"ema": {}}}
-    run_ok(pipeline(tmp_path / "a", **sections))
-    monkeypatch.setattr("harness.launch.processes.start_method", lambda job: "spawn")
-    run_ok(pipeline(tmp_path / "b", **sections))
+def test_spawned_ranks_as_on_gpus_stop_resume_and_evaluate_like_forked_ones(tmp_path, request):
+    def job(folder, *callbacks):
+        data, plugins = target(Unpicklable, augment=True, num_workers=1), {"ema": {}, "mesh": {"fsdp": 2}}
+        return pipeline(folder, data=data, plugins=plugins, trainer={"max_steps": 8, "callbacks": list(callbacks)})
+
+    run_ok(job(tmp_path / "a"))
+    request.getfixturevalue("spawned")
+    path = job(tmp_path / "b", target(Interrupt, step=3, name="SIGTERM"))
+    assert harness_cli("run", path).status == 143
+    assert "Resuming from step 4" in run_ok(path)
     assert_same_weights(tmp_path / "a/run", tmp_path / "b/run")
+    assert read_metrics(tmp_path / "a/run/fit") == read_metrics(tmp_path / "b/run/fit")

@@ -6,6 +6,7 @@ has not finished, which is all there is to see of DDP's backward, and of NCCL, w
 
 import logging
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Sequence
@@ -54,8 +55,14 @@ class Waits:
         """
         others = sys._current_frames()
         main = others.pop(self._main_thread)
+        # This very frame would close a reference cycle, which keeps every tensor of the other frames alive. Older
+        # versions of torch even empty a DTensor that is collected with such a cycle while it is still in use.
+        others.pop(threading.get_ident(), None)
         working = [each for each in others.values() if _in_group_call(each) or _is_autograds(each)]
         return [main, *working]
+
+    def stack(self) -> list[Line]:
+        return _joined(self.frames())
 
     def overdue(self, tick: float, idle: float, limit: float, background_limit: float) -> float | None:
         """The limit that this rank has waited beyond, if any. `idle` is the time since it last began a batch.
@@ -106,9 +113,9 @@ class Waits:
             )
 
 
-def locate(frames: Sequence[FrameType], pending: Sequence[recorder.Pending] = ()) -> Position:
+def locate(frames: Sequence[FrameType], pending: Sequence[recorder.Pending]) -> Position:
     """Where a rank stands, given `Waits.frames` and what the recorder shows to be unfinished."""
-    stack = [line for frame in frames for line in stacks.stack(frame)]
+    stack = _joined(frames)
     pending = [each for each in pending if each.purpose != BACKGROUND]
     # A host runs ahead of its GPU and blocks somewhere later, so what the GPU does says more.
     if on_gpu := [each for each in pending if each.backend == "nccl"]:
@@ -135,6 +142,11 @@ def is_collective(frame: FrameType) -> bool:
     if "__collective__" in frame.f_globals or line.file in _TORCHS_COLLECTIVES:
         return True
     return stacks.is_users(line.file) and ".wait(" in line.source
+
+
+def _joined(frames: Sequence[FrameType]) -> list[Line]:
+    """One stack for several threads, as if the main thread had called what the others do."""
+    return [line for frame in frames for line in stacks.stack(frame)]
 
 
 def _in_group_call(frame: FrameType) -> bool:

@@ -113,7 +113,7 @@ class Guard:
     def poll(self, tick: int) -> str:
         """The watchdog's whole traffic with the store. Returns the kind of the job's first alarm, if there is one."""
         if not self._reported:  # or this would replace the final status
-            self.board.post(self._status(waits.locate(self._waits.frames()), tick=tick))
+            self.board.post(self._status(waits.Position(self._waits.stack()), tick=tick))
         groups = list(self._groups)
         news = self.board.poll(*(group.question_key for group in groups))
         self.signalled = bool(news.signal)
@@ -168,7 +168,7 @@ class Guard:
         before = self._idle
         self._idle += TICK
         if before < limit <= self._idle:
-            stack = waits.locate(self._waits.frames()).stack
+            stack = self._waits.stack()
             where = [line for line in stack if stacks.is_users(line.file)] or stack
             message = "No progress for %g s (%s), though no rank waits for another. Rank %d stands at %s."
             log.warning(message, limit, self.activity, self.rank, where[-1])

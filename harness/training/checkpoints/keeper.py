@@ -23,10 +23,13 @@ from harness.training.stopping import Stopped
 _HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
 _STOP_SETTINGS = ("trainer.callbacks", "trainer.max_time", "trainer.min_")
 _RESTORED = ("state_dict", "loops", "callbacks", "optimizer_states", "lr_schedulers")
-_BRIEF_VALIDATION = 5.0
-"""Seconds of validation that a signal may simply wait for."""
 
 log = logging.getLogger(__name__)
+
+
+def _is_brief(validation_seconds: float, saving_seconds: float) -> bool:
+    """Whether a signal may simply wait for such a validation, rather than have a copy made before each."""
+    return validation_seconds < max(5.0, saving_seconds)
 
 
 class Checkpoints:
@@ -103,7 +106,7 @@ class Checkpoints:
         self._validation_began = time.monotonic()
 
     def after_validation(self, trainer: StageTrainer) -> None:
-        brief = time.monotonic() - self._validation_began < max(_BRIEF_VALIDATION, self._seconds_to_save)
+        brief = _is_brief(time.monotonic() - self._validation_began, self._seconds_to_save)
         self._validation_is_brief = self._strategy.reduce_boolean_decision(brief)
         self._drop_reserve()
 

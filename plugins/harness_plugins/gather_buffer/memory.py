@@ -1,6 +1,7 @@
 """Address space that costs memory only where it has been written, for one process or for a node."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -15,6 +16,7 @@ from harness import Group, PipelineError
 # Linux's values, which the mmap module does not export.
 _MAP_NORESERVE = 0x4000
 _MADV_WIPEONFORK = 18
+_MFD_CLOEXEC = 1
 
 
 def reserve(size: int, sharers: Group | None) -> Tensor:
@@ -39,7 +41,7 @@ def _shared(size: int, sharers: Group) -> mmap.mmap:
         offer = ("", Path())
         if sharers.rank == 0:
             name = f"gather_buffer-{secrets.token_hex(8)}"
-            descriptor = os.memfd_create(name)
+            descriptor = _memory_file(name)
             stack.callback(os.close, descriptor)
             os.ftruncate(descriptor, size)
             offer = (name, Path(f"/proc/{os.getpid()}/fd/{descriptor}"))
@@ -53,6 +55,14 @@ def _shared(size: int, sharers: Group) -> mmap.mmap:
             key="plugins.gather_buffer.share",
         )
     return outcome
+
+
+def _memory_file(name: str) -> int:
+    """`os.memfd_create`, which conda-forge's Python is built without."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _attach(name: str, path: Path, size: int) -> mmap.mmap | str:

@@ -91,6 +91,7 @@ def test_in_warm_up_two_ranks_train_like_one_that_accumulates(folder):
     torch.testing.assert_close(weights(two), weights(one))
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("share", ["rank", "node"])
 def test_a_killed_run_continues_to_the_same_weights(folder, share):
     settings = [f"plugins.gather_buffer.{each}" for each in (f"share={share}", "capacity=4", "warmup_steps=3")]

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", mark
 def fused_and_plain(context, device):
     inputs = torch.randn(4, 2, 12, 16, 2, 128, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
     results = []
-    for backend, dtype in ((SDPBackend.FLASH_ATTENTION, torch.bfloat16), (SDPBackend.MATH, torch.float32)):
+    fused = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]  # torch chooses
+    for backend, dtype in ((fused, torch.bfloat16), (SDPBackend.MATH, torch.float32)):
         *heads, upstream = (each.to(dtype).requires_grad_() for each in inputs)
         with sdpa_kernel(backend):
             output = TeacherForcing(2)(0, Rotary(128, 4, 4, inputs.device), *heads)
@@ -27,7 +28,7 @@ def fused_and_plain(context, device):
     return results
 
 
-def test_attention_runs_on_the_flash_kernel_alone(device):
+def test_attention_runs_on_a_fused_kernel_alone(device):
     # In a rank of its own, since other tests fork this process.
     ((fused, plain),) = run_ranks(fused_and_plain, 1, args=[device], accelerator=device)
     torch.testing.assert_close(fused, plain, atol=0.03, rtol=0.03)
@@ -48,6 +49,7 @@ def test_bf16_training_follows_fp32(tmp_path, wan21, clips, device):
     assert losses[0] != losses[1]
 
 
+@pytest.mark.compat
 def test_two_ranks_share_the_sequence_and_the_vae_in_training_and_in_a_rollout(tmp_path, wan21, clips, device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
@@ -60,7 +62,7 @@ def test_two_ranks_share_the_sequence_and_the_vae_in_training_and_in_a_rollout(t
         {"mesh": {"sp": 2}, "distvae": {}, "video": {}},
     )
     path = pipeline(tmp_path, 2, model=model, data=data, plugins=plugins, trainer=trainer)
-    result = harness_cli("verify", path, "--steps", 1, "--tolerance", 1e-2 if device == "cuda" else 1e-5)  # TF32
+    result = harness_cli("verify", path, "--steps", 1)
     assert result.status == 0, result.output
 
     rollout = "stages={predict: {}}"

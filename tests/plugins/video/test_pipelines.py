@@ -87,7 +87,7 @@ def trained(folder, pick):
     module = stage.model.build()
     module.configure_model()
     path = weights.locate("train", folder)
-    weights.load_into(module, weights.read(path, pick, False), path)
+    weights.load_into(module, weights.Reader(allow_pickle=False).read(path, pick), path)
     return module.transformer
 
 
@@ -108,6 +108,7 @@ def test_exports_give_our_outputs_in_stock_diffusers(tmp_path, wan21, lora_run, 
     assert json.loads((tmp_path / "merged" / "config.json").read_text())["_class_name"] == "WanTransformer3DModel"
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize("own_videos", [False, True], ids=["generated clips, sp 1", "own videos, sp 2"])
 def test_the_quickstart_writes_its_pictures(tmp_path, clips, own_videos):
     short = {"stages__vae__trainer__max_steps": 2, "trainer__max_steps": 3, "trainer__log_every_n_steps": 1}
