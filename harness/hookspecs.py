@@ -140,7 +140,8 @@ def harness_save_state(folder: Path, groups: Mapping[str, Group]) -> None:
     """Write state that differs by rank, or is too large to copy, into a checkpoint.
 
     Called on every rank between two optimizer steps; training waits for it, and it may communicate. `folder` is this
-    plugin's own and the same on all ranks, so name files by rank.
+    plugin's own and the same on all ranks, so name files by rank. It is also called before a long
+    validation, for a checkpoint that is dropped again unless a signal comes.
     """
 
 

@@ -131,6 +131,11 @@ def follow(words, install):
             return follow(rest, install)
         case ["srun", *rest]:
             return follow(rest, install)
+        case ["python", script, *options] if script.startswith("dist/bundle/"):
+            source = (ROOT / script.removeprefix("dist/bundle/")).read_text()
+            assert all(f'"{option}"' in source for option in options if option.startswith("--"))
+        case ["harness", "doctor", *rest]:
+            COMMANDS["doctor"].make_context("doctor", rest)
         case ["torchrun", *rest]:
             options = torch.distributed.run.parse_args(rest)
             checked = follow([options.training_script, *options.training_script_args], install)

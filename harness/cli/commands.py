@@ -89,7 +89,8 @@ def doctor(
     from harness.commands.doctor import examine
 
     if pipeline is not None and "=" in pipeline and not Path(pipeline).exists():
-        pipeline, overrides = None, [pipeline, *(overrides or ())]
+        overrides = [pipeline, *(overrides or ())]  # the first argument is an override too
+        pipeline = None
     found = examine(pipeline, overrides or ())
     if not found.echo:
         typer.echo(diagnosis.as_json(found) if as_json else diagnosis.as_text(found))

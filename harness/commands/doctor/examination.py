@@ -113,4 +113,4 @@ def _check_ranks(pipeline: Pipeline, meeting: Meeting) -> list[Finding]:
 
 
 def _decode(rows: list[dict[str, Any]]) -> list[Finding]:
-    return [Finding(**row | {"nodes": tuple(row["nodes"])}) for row in rows]
+    return [replace(Finding(**row), nodes=tuple(row["nodes"])) for row in rows]
