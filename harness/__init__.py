@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.commands.run.job import run
     from harness.distributed.group import Group
-    from harness.hookspecs import Share, hookimpl
-    from harness.launch.run import run
+    from harness.errors import PipelineError
+    from harness.hookspecs import Share, hookimpl, hookspec
     from harness.layout import Layout
-    from harness.pipeline import PipelineError, Stage, Target
+    from harness.pipeline import Stage, Target
     from harness.training.context import Batch, Context, context
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Target",
     "context",
     "hookimpl",
+    "hookspec",
     "run",
 ]
 
@@ -34,13 +36,14 @@ _HOMES = {
     "Context": "training.context",
     "Group": "distributed.group",
     "Layout": "layout",
-    "PipelineError": "pipeline",
+    "PipelineError": "errors",
     "Share": "hookspecs",
     "Stage": "pipeline",
     "Target": "pipeline",
     "context": "training.context",
     "hookimpl": "hookspecs",
-    "run": "launch.run",
+    "hookspec": "hookspecs",
+    "run": "commands.run.job",
 }
 
 if not TYPE_CHECKING:  # hidden from type checkers, which would otherwise accept any misspelt name

@@ -6,7 +6,10 @@ every rank, and once more to check the pipeline, so its constructor should do no
 
 Plugins are called in the order in which the pipeline lists them. Where a hook wants *one answer*, `None` is no answer,
 an implementation marked `trylast=True` is a fallback that is asked only if no other answers, and two other answers are
-an error.
+an error. pluggy makes the calls, so `wrapper=True`, `optionalhook=True`, `specname` and tracing work as they do there.
+Of several wrappers, the first that is listed is the outermost.
+
+docs/architecture.md has the order in which a run calls these hooks.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from harness.distributed.group import Group
     from harness.layout import Layout
     from harness.pipeline import Stage
+    from harness.training.context import Context
 
 hookspec = pluggy.HookspecMarker("harness")
 hookimpl = pluggy.HookimplMarker("harness")
@@ -33,16 +37,25 @@ Entries = TypeVar("Entries")
 
 
 class Share(NamedTuple):
-    """What one replica gets of one round, a round being the batches that all replicas work on at the same time."""
+    """What one replica gets of one global micro-batch: the batches that all replicas work on at the same time."""
 
     indices: Sequence[Any]
     """The samples to load. Empty if this replica gets none; it then runs a batch that counts for nothing."""
     real: int
     """How many of `indices`, from the front, are real. The others are padding."""
     start: int
-    """How many real samples of the round come before this replica's."""
+    """How many real samples of the global micro-batch come before this replica's."""
     total: int
-    """How many real samples the round has, over all replicas."""
+    """How many real samples the global micro-batch has, over all replicas."""
+
+
+@hookspec
+def harness_add_hooks(manager: pluggy.PluginManager) -> None:
+    """Declare hooks of this plugin's own, with `manager.add_hookspecs(namespace)`. Mark them `@harness.hookspec`.
+
+    Called before any other hook, wherever a stage's plugins are built. It may not communicate. Other plugins can then
+    implement these hooks, and `context.hook` calls them.
+    """
 
 
 @hookspec
@@ -72,7 +85,7 @@ def harness_plan(stage: Stage, layout: Layout, plugins: Mapping[str, object]) ->
 
 
 @hookspec
-def harness_check_inputs(stage: Stage, folder: Path) -> str | None:
+def harness_check_inputs(stage: Stage, folder: Path, layout: Layout, plugins: Mapping[str, object]) -> str | None:
     """Check the files that a stage reads; raise `harness.PipelineError` to refuse them. May return their fingerprint.
 
     Called by `harness run` on the first node, before any rank starts, for each stage. It may not communicate. `folder`
@@ -91,12 +104,22 @@ def harness_callbacks() -> Sequence[Callback] | None:
     """
 
 
+@hookspec
+def harness_transform_model(module: LightningModule, context: Context) -> None:
+    """Change `module` in place: swap layers, add adapters, turn on activation checkpointing.
+
+    Called on every rank for every stage, after `configure_model` and before the module is sharded and its weights are
+    loaded. It may communicate, and must make the same changes on all ranks. `harness export` calls it too, in a single
+    process where every group has one rank.
+    """
+
+
 @hookspec(firstresult=True)
 def harness_shard_modules(module: LightningModule) -> Sequence[Module] | None:
     """Return the submodules that FSDP2 gathers and frees one at a time, inner ones first. One answer.
 
-    Called on every rank after `configure_model`, if the group `fsdp` has more than one rank and the module has not
-    sharded itself. It may not communicate. Frozen parameters outside of these submodules stay whole.
+    Called on every rank after `harness_transform_model`, if the group `fsdp` has more than one rank and the module is
+    not sharded yet. It may not communicate. Frozen parameters outside of these submodules stay whole.
     """
 
 
@@ -104,7 +127,7 @@ def harness_shard_modules(module: LightningModule) -> Sequence[Module] | None:
 def harness_batch_sampler(
     batches: Iterable[Sequence[Any]], batch_size: int | None, rank: int, size: int, training: bool
 ) -> Iterable[Share] | None:
-    """Deal one epoch's `batches` to replica `rank` of `size`: return one `Share` for each round. One answer.
+    """Shard an epoch's `batches`: return what replica `rank` of `size` gets of each global micro-batch. One answer.
 
     Called on every rank, for each epoch of each map-style loader. `batches` is the same on all ranks and can be
     iterated more than once; after a resume on another layout it holds the batches not yet consumed. `batch_size` is

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from harness.pipeline import PipelineError
+from harness.errors import PipelineError
 
 Ranks = tuple[int, ...]
 
@@ -99,10 +99,10 @@ def complete(layout: Layout) -> None:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {spell(ranks)}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {format_ranks(ranks)}"
 
 
-def spell(ranks: Sequence[int]) -> str:
+def format_ranks(ranks: Sequence[int]) -> str:
     """Ranks for people, in their order and short at any size: `0-3, 7`, or `0, 4, ..., 1020`."""
     steps = {after - before for before, after in pairwise(ranks)}
     if len(ranks) > 4 and len(steps) == 1 and steps != {1}:

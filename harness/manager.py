@@ -1,162 +1,232 @@
-"""Finding plugins, checking them against the hooks, and calling them."""
+"""Calling plugins. pluggy makes the calls, and this module adds what pluggy leaves out.
+
+pluggy calls the last plugin first, lets one answer shadow another, passes no keyword-only arguments, and does not say
+which plugin raised. So each hook method is registered through a proxy, in an order that comes out as listed.
+"""
 
 import copy
 import inspect
-import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from importlib import metadata
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import pluggy
 
 from harness import hookspecs
+from harness.discovery import hooks_of, marked_methods
+from harness.errors import PipelineError, near_match_hint
 from harness.layout import Layout, complete
-from harness.pipeline import PipelineError, Stage, Target
-from harness.pipeline.imports import DISTRIBUTION
-from harness.pipeline.plugins import ENTRY_POINTS, is_import_path
-from harness.pipeline.problems import near_match
+from harness.pipeline import Stage, Target
 
-__all__ = ["DISTRIBUTION", "Hooks", "build_plugins", "find_plugin", "hooks_of", "installed", "lay_out", "plan_stage"]
+Review = Callable[[str, Any], Any]
+"""Given a plugin's name and its answer, returns what is to count as that answer, or raises."""
 
-
-def installed() -> dict[str, list[metadata.EntryPoint]]:
-    """The entry points of all installed plugins by name, none of them imported."""
-    found: dict[str, list[metadata.EntryPoint]] = {}
-    for entry in sorted(metadata.entry_points(group=ENTRY_POINTS), key=lambda entry: (entry.name, entry.value)):
-        found.setdefault(entry.name, []).append(entry)
-    return found
+_ADD_HOOKS = hookspecs.harness_add_hooks.__name__
+_REVIEW = "__review__"
 
 
-def find_plugin(name: str) -> type:
-    """The checked class of a plugin, given by its entry point's name or by its import path."""
-    known = installed()
-    entries = known.get(name, [])
-    if len(entries) > 1:
-        sides = " and ".join(f"{entry.dist and entry.dist.name} ({entry.value})" for entry in entries)
-        raise PipelineError(f"{sides} both offer the plugin {name!r}; list one by its import path, or uninstall one")
-    if not entries and not is_import_path(name):
-        raise PipelineError(
-            f"no plugin {name!r} is installed{_near(name, known)}; `harness plugins` lists those that are, "
-            "and any other can be given by its import path"
-        )
-    try:
-        cls = pkgutil.resolve_name(entries[0].value if entries else name)
-    except Exception as error:  # a plugin's import can raise anything
-        ours = bool(entries and entries[0].dist and entries[0].dist.name == DISTRIBUTION)
-        missing_extra = ours and isinstance(error, ModuleNotFoundError)
-        remedy = f"run `pip install '{DISTRIBUTION}[video]'`" if missing_extra else "mend it, or take it off the list"
-        raise PipelineError(
-            f"the plugin {name!r} does not import ({type(error).__name__}: {error}); {remedy}"
-        ) from error
-    if not isinstance(cls, type):
-        raise PipelineError(f"{name!r} is not a class; name the plugin's class, as in my_module.MyPlugin")
-    hooks_of(cls)
-    return cls
+@dataclass(frozen=True)
+class _Call:
+    """A hook call that is under way."""
+
+    arguments: Mapping[str, Any]
+    outer: "_Call | None"
+    answers: dict[str, Any] = field(default_factory=dict)
+    """For a hook that wants one answer: those that have been held back, by plugin."""
 
 
-def hooks_of(cls: type) -> list[str]:
-    """The hooks that `cls` implements. Refuses what pluggy would pass over in silence."""
-    specs = {name: spec for name, spec in vars(hookspecs).items() if hasattr(spec, "harness_spec")}
-    hooks = []
-    for attribute, method in inspect.getmembers(cls, inspect.isroutine):
-        options = getattr(method, "harness_impl", None)
-        if options is None and not attribute.startswith("harness_"):
-            continue
-        where, name = f"{cls.__name__}.{attribute}", (options or {}).get("specname") or attribute
-        if name not in specs:
-            raise PipelineError(f"{where} is no hook{_near(name, specs)}; the hooks are {', '.join(specs)}")
-        if options is None:
-            raise PipelineError(f"{where} would never be called; mark it with @harness.hookimpl")
-        if options["wrapper"] or options["hookwrapper"]:
-            raise PipelineError(f"{where} is a wrapper, which harness does not call; implement the hook itself")
-        offered = inspect.signature(specs[name]).parameters
-        for argument in inspect.signature(method).parameters:
-            if argument != "self" and argument not in offered:
-                raise PipelineError(
-                    f"{where} takes {argument!r}{_near(argument, offered)}; "
-                    f"the hook offers {', '.join(offered) or 'no arguments'}"
-                )
-        hooks.append(name)
-    if not hooks:
-        raise PipelineError(f"{cls.__name__} implements no hook; mark its hook methods with @harness.hookimpl")
-    return hooks
+_current_call: ContextVar[_Call | None] = ContextVar("harness_hook_call", default=None)
 
 
-def _near(word: str, choices: Iterable[str]) -> str:
-    match = near_match(word, choices)
-    return f" (did you mean {match!r}?)" if match else ""
+def _call() -> _Call:
+    call = _current_call.get()
+    assert call is not None
+    return call
+
+
+@dataclass(frozen=True, eq=False)
+class _Method:
+    """One marked method of one plugin."""
+
+    plugin: str
+    label: str
+    function: Callable[..., Any]
+    hook: str
+    options: Mapping[str, Any]
+
+    @property
+    def wraps(self) -> bool:
+        return bool(self.options["wrapper"] or self.options["hookwrapper"])
+
+    def proxy(self, *, one_answer: bool) -> Callable[[], Any]:
+        """What pluggy calls in place of the method."""
+        parameters = inspect.signature(self.function).parameters
+
+        def invoke() -> Any:
+            arguments = _call().arguments
+            return self.function(**{name: arguments[name] for name in parameters if name in arguments})
+
+        def wrap() -> Generator[None, Any, Any]:
+            with _blaming(self.plugin, self.hook):
+                return (yield from invoke())
+
+        def answer() -> Any:
+            call = _call()
+            with _blaming(self.plugin, self.hook):
+                result = invoke()
+                if inspect.isgenerator(result):
+                    result = self._blamed(result)
+                if review := call.arguments.get(_REVIEW):
+                    result = review(self.plugin, result)
+            if one_answer and result is not None and not self.options["trylast"]:
+                call.answers[self.plugin] = result  # so that the other plugins are asked too
+                return None
+            return result
+
+        return wrap if self.wraps else answer
+
+    def _blamed(self, generator: Iterator[Any]) -> Iterator[Any]:
+        with _blaming(self.plugin, self.hook):
+            yield from generator
+
+
+class _Implementation:
+    """An object with one hook method. pluggy registers objects, and ours must be ordered method by method."""
+
+    def __init__(self, hook: str, function: Callable[[], Any], options: Mapping[str, Any]) -> None:
+        setattr(self, hook, hookspecs.hookimpl(**{**options, "specname": hook})(function))
 
 
 class Hooks:
-    """Calls plugins: `hooks.harness_callbacks()`.
-
-    pluggy keeps the registry. The calls are made here, since pluggy's own go in reverse order, let a first answer
-    shadow a second, and do not say which plugin raised.
-    """
+    """A stage's plugins behind their hooks: `hooks.harness_callbacks()`. The core and `context.hook` call it."""
 
     def __init__(self, plugins: Mapping[str, object]) -> None:
         self._manager = pluggy.PluginManager("harness")
         self._manager.add_hookspecs(hookspecs)
+        self._manager.add_hookcall_monitoring(
+            before=lambda hook, implementations, arguments: _enter(arguments),
+            after=lambda *_: _leave(),
+        )
+        self._registered: dict[_Method, _Implementation] = {}
+        methods = [method for name, plugin in plugins.items() for method in _methods_of(name, plugin)]
+        self._listed = list(plugins)
+        # The plugins' own hooks must be declared before any implementation can be checked against them.
+        self._register(_ADD_HOOKS, [method for method in methods if method.hook == _ADD_HOOKS])
+        self.harness_add_hooks(manager=self._manager)
         for name, plugin in plugins.items():
-            with _blaming(name):
-                hooks_of(type(plugin))
-            self._manager.register(plugin, name)
-        self._order = list(plugins)
+            self._refuse_unmarked(name, plugin)
+        for hook in dict.fromkeys(method.hook for method in methods if method.hook != _ADD_HOOKS):
+            self._register(hook, [method for method in methods if method.hook == hook])
 
     def __getattr__(self, hook: str) -> Callable[..., Any]:
-        if not hook.startswith("harness_"):
-            raise AttributeError(hook)
-        call = self._one if getattr(self._manager.hook, hook).spec.opts["firstresult"] else self._all
-        return lambda **arguments: call(hook, arguments)
+        if hook.startswith("_") or hook not in self._declared():
+            raise AttributeError(f"no hook {hook!r} is declared; is the plugin that declares it on?")
+        caller: Callable[..., Any] = getattr(self._manager.hook, hook)
+        return caller
+
+    def reviewed(self, hook: str, review: Review, **arguments: Any) -> Any:
+        """Call `hook`, and pass each plugin's answer through `review` as soon as it is given."""
+        return getattr(self, hook)(**arguments, **{_REVIEW: review})
+
+    def implementers(self, hook: str) -> list[str]:
+        """The plugins that answer `hook`, in call order. Those that only wrap it are not among them."""
+        methods = [method for method in self._registered if method.hook == hook and not method.wraps]
+        methods.sort(key=lambda each: (each.options["trylast"] - each.options["tryfirst"], self._place(each)))
+        return list(dict.fromkeys(method.plugin for method in methods))
 
     def each(self, hook: str) -> dict[str, Callable[..., Any]]:
-        """The implementations of `hook` by plugin, in call order, for callers whose arguments differ by plugin."""
-        return {each.plugin_name: _caller(hook, each) for each in self._implementations(hook)}
+        """`hook` for one plugin at a time, where the arguments differ by plugin. Wrappers run around each call."""
 
-    def _implementations(self, hook: str) -> list[pluggy.HookImpl]:
-        return sorted(
-            getattr(self._manager.hook, hook).get_hookimpls(),
-            key=lambda each: (each.trylast - each.tryfirst, self._order.index(each.plugin_name)),
-        )
+        def alone(plugin: str) -> Callable[..., Any]:
+            others = [each for method, each in self._registered.items() if method.plugin != plugin and not method.wraps]
+            return self._manager.subset_hook_caller(hook, remove_plugins=others)
 
-    def _all(self, hook: str, arguments: Mapping[str, Any]) -> list[Any]:
-        answers = (_caller(hook, each)(**arguments) for each in self._implementations(hook))
-        return [answer for answer in answers if answer is not None]
+        return {plugin: alone(plugin) for plugin in self.implementers(hook)}
 
-    def _one(self, hook: str, arguments: Mapping[str, Any]) -> Any:
-        return next(iter(self.answers(hook, arguments).values()), None)
+    def _place(self, method: _Method) -> int:
+        return self._listed.index(method.plugin)
 
-    def answers(self, hook: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The answer to a hook that wants one, if there is any, by the name of its plugin."""
-        answers: dict[str, Any] = {}
-        for each in self._implementations(hook):
-            if answers and each.trylast:
-                break
-            if (answer := _caller(hook, each)(**arguments)) is not None:
-                answers[each.plugin_name] = answer
+    def _declared(self) -> dict[str, Any]:
+        return {name: caller.spec for name, caller in vars(self._manager.hook).items() if caller.spec is not None}
+
+    def _register(self, hook: str, methods: list[_Method]) -> None:
+        for method in methods:
+            with _blaming(method.plugin):
+                self._check(method)
+        if (spec := self._declared().get(hook)) is None:  # all of them are optional
+            return
+        one_answer = spec.opts["firstresult"]
+        if one_answer:  # the first of the `trylast`, so after all other answers and before the fallbacks
+            self._manager.register(_Implementation(hook, _judge(hook), {"trylast": True}), f"harness: {hook}")
+        # pluggy calls those marked `trylast` in the order of their registration, and all others in the reverse.
+        last = [method for method in methods if method.options["trylast"]]
+        for method in [*last, *(method for method in reversed(methods) if method not in last)]:
+            self._registered[method] = _Implementation(hook, method.proxy(one_answer=one_answer), method.options)
+            self._manager.register(self._registered[method], f"{method.plugin}: {method.label}")
+
+    def _check(self, method: _Method) -> None:
+        declared = self._declared()
+        if method.hook not in declared:
+            if method.options["optionalhook"]:
+                return
+            raise PipelineError(
+                f"{method.label} is no hook{near_match_hint(method.hook, declared)}; if another plugin declares it, "
+                f"list that one or mark the method `optionalhook=True`. The hooks are {', '.join(declared)}"
+            )
+        offered = [name for name in inspect.signature(declared[method.hook].function).parameters if name != "self"]
+        for argument in inspect.signature(method.function).parameters:
+            if argument not in offered:
+                raise PipelineError(
+                    f"{method.label} takes {argument!r}{near_match_hint(argument, offered)}; "
+                    f"the hook offers {', '.join(offered) or 'no arguments'}"
+                )
+        if method.wraps and not inspect.isgeneratorfunction(method.function):
+            raise PipelineError(f"{method.label} is marked as a wrapper, but has no `yield`; write `return (yield)`")
+
+    def _refuse_unmarked(self, name: str, plugin: object) -> None:
+        for hook in self._declared():
+            method = getattr(type(plugin), hook, None)
+            if (
+                inspect.isfunction(method)
+                and not hasattr(method, "harness_impl")
+                and not hasattr(method, "harness_spec")
+            ):
+                message = f"{type(plugin).__name__}.{hook} would never be called; mark it with @harness.hookimpl"
+                raise PipelineError(message, key=f"plugins.{name}")
+
+
+def _methods_of(name: str, plugin: object) -> list[_Method]:
+    cls = type(plugin)
+    with _blaming(name):
+        hooks_of(cls)
+        return [
+            _Method(name, f"{cls.__name__}.{attribute}", getattr(plugin, attribute), hook, options)
+            for attribute, hook, options in marked_methods(cls)
+        ]
+
+
+def _enter(arguments: Mapping[str, Any]) -> None:
+    _current_call.set(_Call(arguments, outer=_current_call.get()))
+
+
+def _leave() -> None:
+    _current_call.set(_call().outer)
+
+
+def _judge(hook: str) -> Callable[[], Any]:
+    def only_answer() -> Any:
+        answers = _call().answers
         if len(answers) > 1:
             raise PipelineError(
                 f"the plugins {' and '.join(map(repr, answers))} both answer {hook}, which takes one answer; "
                 "turn one off, or mark its method @harness.hookimpl(trylast=True)",
                 key=f"plugins.{list(answers)[-1]}",
             )
-        return answers
+        return next(iter(answers.values()), None)
 
-
-def _caller(hook: str, implementation: pluggy.HookImpl) -> Callable[..., Any]:
-    def call(**arguments: Any) -> Any:
-        wanted = (*implementation.argnames, *implementation.kwargnames)
-        with _blaming(implementation.plugin_name, hook):
-            answer = implementation.function(**{name: arguments[name] for name in wanted})
-        return run(answer) if inspect.isgenerator(answer) else answer
-
-    def run(generator: Iterator[Any]) -> Iterator[Any]:
-        with _blaming(implementation.plugin_name, hook):
-            yield from generator
-
-    return call
+    return only_answer
 
 
 @contextmanager
@@ -167,7 +237,9 @@ def _blaming(plugin: str, hook: str = "its constructor") -> Iterator[None]:
         problems = [replace(problem, key=problem.key or f"plugins.{plugin}") for problem in error.problems]
         raise PipelineError(problems) from error
     except Exception as error:
-        error.add_note(f"raised by the plugin {plugin!r} in {hook}")
+        # An exception passes through every wrapper on its way out, but only the first plugin raised it.
+        if not any(note.startswith("raised by the plugin") for note in getattr(error, "__notes__", ())):
+            error.add_note(f"raised by the plugin {plugin!r} in {hook}")
         raise
 
 
@@ -176,7 +248,7 @@ class _Active(dict[str, object]):
 
     def __missing__(self, name: str) -> NoReturn:
         raise PipelineError(
-            f"the plugin {name!r} is needed but not on{_near(name, self)}; add `{name}:` under `plugins`, "
+            f"the plugin {name!r} is needed but not on{near_match_hint(name, self)}; add `{name}:` under `plugins`, "
             f"where this stage has {', '.join(self) or 'none'}"
         )
 
@@ -191,34 +263,42 @@ def build_plugins(listed: Mapping[str, Target | object]) -> dict[str, object]:
 
 def lay_out(layout: Layout, hooks: Hooks) -> Layout:
     """Have the plugins declare their groups in `layout`, and complete it."""
-    for name, declare in hooks.each("harness_setup_groups").items():
-        if declare(layout=layout) is not None:
-            message = "harness_setup_groups returns nothing; declare groups with `layout.add(name, groups)`"
-            raise PipelineError(message, key=f"plugins.{name}")
-        _check(layout, name)
-    for name, groups in hooks.answers("harness_vae_groups", {"layout": layout}).items():
-        with _blaming(name, "harness_vae_groups"):
-            layout.add("vae", groups)
-        _check(layout, name)
+
+    def check_groups(plugin: str, answer: object) -> None:
+        if answer is not None:
+            raise PipelineError("harness_setup_groups returns nothing; declare groups with `layout.add(name, groups)`")
+        _check_fit(layout)
+
+    def check_vae_groups(plugin: str, groups: Any) -> Any:
+        if groups is None:
+            return None
+        trial = copy.deepcopy(layout)
+        trial.add("vae", groups)
+        _check_fit(trial)
+        return trial["vae"]
+
+    hooks.reviewed("harness_setup_groups", check_groups, layout=layout)
+    if (groups := hooks.reviewed("harness_vae_groups", check_vae_groups, layout=layout)) is not None:
+        layout.add("vae", groups)
     complete(layout)
     return layout
 
 
-def _check(layout: Layout, plugin: str) -> None:
+def _check_fit(layout: Layout) -> None:
     """Groups that do not fit together are the fault of the first plugin after which they do not."""
-    with _blaming(plugin):
-        complete(copy.deepcopy(layout))
+    complete(copy.deepcopy(layout))
 
 
 def plan_stage(stage: Stage, layout: Layout) -> list[str]:
     """Fill in `layout` for a stage and let its plugins check it. Returns their lines for `harness plan`."""
+
+    def as_lines(plugin: str, answer: object) -> list[str]:
+        if not isinstance(answer, Iterable | None):
+            raise PipelineError("harness_plan must return lines of text, or nothing")
+        return [f"{plugin}: {line}" for line in ([answer] if isinstance(answer, str) else answer or ())]
+
     plugins = build_plugins(stage.plugins)
     hooks = Hooks(plugins)
     lay_out(layout, hooks)
-    lines: list[str] = []
-    for name, plan in hooks.each("harness_plan").items():
-        answer = plan(stage=stage, layout=layout, plugins=plugins)
-        if not isinstance(answer, Iterable | None):
-            raise PipelineError("harness_plan must return lines of text, or nothing", key=f"plugins.{name}")
-        lines += [f"{name}: {line}" for line in ([answer] if isinstance(answer, str) else answer or ())]
-    return lines
+    answers = hooks.reviewed("harness_plan", as_lines, stage=stage, layout=layout, plugins=plugins)
+    return [line for lines in answers for line in lines]

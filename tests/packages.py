@@ -13,12 +13,12 @@ def install(project, site):
     subprocess.run([sys.executable, "-m", "pip", "install", *options, project], check=True)
 
 
-def offer(site, package, name, target):
-    """Write what installing a package with one plugin would leave in `site`."""
+def offer(site, package, name, target, group="harness.plugins"):
+    """Write what installing a package with one entry point would leave in `site`."""
     record = site / f"{package.replace('-', '_')}-1.2.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
-    (record / "entry_points.txt").write_text(f"[harness.plugins]\n{name} = {target}\n")
+    (record / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
 
 
 def run_own_tests(project, scratch):

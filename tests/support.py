@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-import harness.launch.run  # noqa: F401 - imported once, before the forks
+import harness.commands.run.job  # noqa: F401 - imported once, before the forks
 from harness.cli import main
 from harness.testing import load_weights
 

@@ -1,7 +1,7 @@
 import pytest
 
 from harness import Layout, PipelineError
-from harness.layout import complete, spell
+from harness.layout import complete, format_ranks
 
 
 def completed(**groups):
@@ -50,4 +50,4 @@ def test_refusals(groups, complaint):
     [([3, 1], "3, 1"), ([0, 1, 2, 3, 7], "0-3, 7"), (range(1024), "0-1023"), (range(0, 1024, 4), "0, 4, ..., 1020")],
 )
 def test_ranks_are_spelled_short(ranks, text):
-    assert spell(ranks) == text
+    assert format_ranks(ranks) == text

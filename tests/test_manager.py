@@ -2,9 +2,10 @@ import sys
 
 import pytest
 
-from harness import Layout, PipelineError, hookimpl
-from harness.launch import planning
-from harness.manager import Hooks, find_plugin, lay_out
+from harness import Layout, PipelineError, hookimpl, hookspec
+from harness.commands import planning
+from harness.discovery import find_plugin
+from harness.manager import Hooks, lay_out
 
 
 def plugin(options=None, **methods):
@@ -21,7 +22,7 @@ def vae_groups(answer, **options):
         (plugin(harness_calbacks=lambda self: []), "is no hook (did you mean 'harness_callbacks'?)"),
         (plugin(harness_plan=lambda self, layuot: []), "takes 'layuot' (did you mean 'layout'?)"),
         (type("Plugin", (), {"harness_plan": lambda self: []})(), "mark it with @harness.hookimpl"),
-        (plugin({"wrapper": True}, harness_plan=lambda self: (yield)), "is a wrapper"),
+        (plugin({"wrapper": True}, harness_plan=lambda self: []), "but has no `yield`"),
         (object(), "implements no hook"),
     ],
 )
@@ -86,3 +87,94 @@ def test_a_plugin_that_needs_another_is_told_what_to_list():
         planning.plan(planning.read("minimal", instances=needy))
     (plan,) = planning.plan(planning.read("minimal", ["plugins.ema.decay=0.5"], needy))
     assert "needy: decay 0.5" in plan.lines
+
+
+def bracket(word, **options):
+    def wrap(self):
+        return f"{word}({(yield)})"
+
+    return plugin({"wrapper": True, **options}, harness_vae_groups=wrap)
+
+
+def test_wrappers_see_the_one_answer_and_the_first_listed_is_outermost():
+    stock = vae_groups("stock", trylast=True)
+    listed = {"a": bracket("a"), "stock": stock, "b": bracket("b"), "c": bracket("c", tryfirst=True)}
+    assert Hooks(listed).harness_vae_groups(layout=None) == "c(a(b(stock)))"
+    assert Hooks(listed | {"own": vae_groups("own")}).harness_vae_groups(layout=None) == "c(a(b(own)))"
+
+
+def test_a_wrapper_can_recover_and_is_not_blamed_for_what_passes_through_it():
+    def recover(self):
+        try:
+            return (yield)
+        except ZeroDivisionError:
+            return "recovered"
+
+    failing = {"outer": bracket("outer"), "inner": plugin(harness_vae_groups=lambda self: 1 / 0)}
+    with pytest.raises(ZeroDivisionError) as caught:
+        Hooks(failing).harness_vae_groups(layout=None)
+    assert caught.value.__notes__ == ["raised by the plugin 'inner' in harness_vae_groups"]
+    hooks = Hooks({"safe": plugin({"wrapper": True}, harness_vae_groups=recover), **failing})
+    assert hooks.harness_vae_groups(layout=None) == "recovered"
+
+
+def test_an_old_style_wrapper_works():
+    def replace(self):
+        (yield).force_result("forced")
+
+    listed = {"old": plugin({"hookwrapper": True}, harness_vae_groups=replace), "own": vae_groups("own")}
+    assert Hooks(listed).harness_vae_groups(layout=None) == "forced"
+
+
+def test_keyword_only_arguments_and_those_with_defaults_are_passed():
+    def take(self, size=None, *, rank, training=None):
+        return size, rank, training
+
+    hooks = Hooks({"mine": plugin(harness_batch_sampler=take)})
+    assert hooks.harness_batch_sampler(batches=[], batch_size=1, rank=2, size=3, training=True) == (3, 2, True)
+
+
+class Greeter:
+    @hookspec(firstresult=True)
+    def greeting(self, name):
+        """A hook of a plugin's own."""
+
+    @hookimpl
+    def harness_add_hooks(self, manager):
+        manager.add_hookspecs(type(self))
+
+
+def test_a_plugin_declares_a_hook_that_one_listed_before_it_implements():
+    polite = plugin({"specname": "greeting"}, any_name=lambda self, name: f"hello {name}")
+    assert Hooks({"polite": polite, "greeter": Greeter()}).greeting(name="you") == "hello you"
+    with pytest.raises(PipelineError, match="list that one or mark the method `optionalhook=True`"):
+        Hooks({"polite": polite})
+
+
+def test_an_optional_hook_needs_no_declaration():
+    optional = plugin({"optionalhook": True}, greeting=lambda self, name: name)
+    assert Hooks({"optional": optional, "greeter": Greeter()}).greeting(name="you") == "you"
+    with pytest.raises(AttributeError, match="no hook 'greeting' is declared"):
+        Hooks({"optional": optional}).greeting(name="you")
+
+
+def test_a_hook_may_call_another():
+    listed = {
+        "caller": plugin(harness_vae_groups=lambda self, layout: (hooks.greeting(name="inner"), layout)),
+        "later": plugin(harness_vae_groups=lambda self, layout: seen.append(layout)),
+        "echo": plugin(greeting=lambda self, name: name),
+    }
+    hooks, seen = Hooks(listed | {"greeter": Greeter()}), []
+    assert hooks.harness_vae_groups(layout="outer") == ("inner", "outer")
+    assert seen == ["outer"]
+
+
+def test_pluggy_traces_the_calls():
+    lines = []
+
+    def trace(self, manager):
+        manager.trace.root.setwriter(lines.append)
+        manager.enable_tracing()
+
+    Hooks({"tracer": plugin(harness_add_hooks=trace), "own": vae_groups("own")}).harness_vae_groups(layout=None)
+    assert "finish harness_vae_groups --> own" in "".join(lines)

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import harness
 from harness.cli.commands import app
-from harness.launch import planning, verify
+from harness.commands import planning, verify
 from harness.pipeline import bundled
 from harness.testing import run_ranks
 from tests.models import Data, Net

@@ -2,10 +2,14 @@
 
 import os
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
+
+from harness.cli import extensions
+from harness.errors import PipelineError
 
 app = typer.Typer(
     help="Run YAML pipelines on PyTorch Lightning, from one CPU to many multi-GPU nodes.",
@@ -27,10 +31,11 @@ def run(
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the old run folder aside and start anew.")] = False,
 ) -> None:
     """Run a pipeline, or continue it."""
-    from harness.launch import planning
-    from harness.launch.run import launch
+    from harness.commands import planning
+    from harness.commands.run.job import launch
 
-    outcome = launch(planning.read(pipeline, overrides or ()), fresh=fresh)
+    read = partial(planning.read, pipeline, overrides or ())
+    outcome = launch(read(), fresh=fresh, read_again=read)
     _exit(outcome.status, "" if outcome.echo else outcome.report)
 
 
@@ -42,7 +47,7 @@ def plan(
 ) -> None:
     """Check a pipeline and show its ranks, groups, plugins and batches. Needs no GPU, data or weights."""
     from harness.cli import plans
-    from harness.launch import planning
+    from harness.commands import planning
 
     checked = planning.read(pipeline, overrides or ())
     typer.echo((plans.as_json if as_json else plans.as_text)(checked, planning.plan(checked)))
@@ -71,7 +76,7 @@ def export(
     weights: Annotated[str, typer.Option(help="last, best or ema.")] = "last",
 ) -> None:
     """Write a run's weights so that they load without this package."""
-    from harness.launch.export import export
+    from harness.commands.export import export
 
     typer.echo(f"Wrote {export(run_folder, out, stage, weights, overrides or ())}")
 
@@ -107,7 +112,7 @@ def plugins(name: Annotated[str | None, typer.Argument(help="Show this plugin's 
 
 @app.command()
 def new_plugin(
-    name: Annotated[str, typer.Argument(help="The name that pipelines will list, as in my_plugin.")],
+    name: Annotated[str, typer.Argument(help="The name that pipelines will list, as in my-plugin.")],
 ) -> None:
     """Write an installable plugin package, with a test, to a new folder."""
     from harness.cli.scaffold import write
@@ -126,12 +131,8 @@ def main() -> None:
     # Lets libraries ask whether CUDA is there without starting it.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
-        app(prog_name="harness")
+        extensions.with_installed(app)(prog_name="harness")
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
-    except ValueError as error:
-        from harness.pipeline import PipelineError
-
-        if not isinstance(error, PipelineError):
-            raise
+    except PipelineError as error:
         _exit(2, "\nerror: ".join(map(str, error.problems)))

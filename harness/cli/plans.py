@@ -3,9 +3,9 @@
 import json
 from collections.abc import Sequence
 
-from harness.launch.planning import Plan
-from harness.launch.summary import shorten
-from harness.layout import Ranks, spell
+from harness.commands.planning import Plan
+from harness.commands.run.summary import shorten
+from harness.layout import Ranks, format_ranks
 from harness.pipeline import Pipeline, Target
 
 
@@ -57,7 +57,7 @@ def _counted(count: int, noun: str) -> str:
 
 def _groups(groups: Sequence[Ranks]) -> str:
     sizes = "/".join(map(str, sorted({len(group) for group in groups})))
-    shown = [f"[{spell(group)}]" for group in (groups if len(groups) <= 4 else (*groups[:2], groups[-1]))]
+    shown = [f"[{format_ranks(group)}]" for group in (groups if len(groups) <= 4 else (*groups[:2], groups[-1]))]
     if len(groups) > 4:
         shown.insert(2, "...")
     return f"{_counted(len(groups), 'group')} of {sizes}: {' '.join(shown)}"

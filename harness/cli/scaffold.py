@@ -5,8 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from harness import manager
-from harness.pipeline import PipelineError
+from harness import discovery
+from harness.errors import PipelineError
+from harness.pipeline.imports import DISTRIBUTION
 from harness.pipeline.plugins import ENTRY_POINTS
 
 _PROJECT = """\
@@ -88,20 +89,28 @@ plugins:
 
 def write(name: str, parent: Path) -> Path:
     """Write the package of a plugin called `name` to a new folder in `parent`, and return that."""
-    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
-        raise PipelineError(f"{name!r} cannot name a plugin; use lower-case words joined by `_`, as in my_plugin")
-    module = f"harness_{name}"
+    if not re.fullmatch(r"[a-z][a-z0-9]*([_-][a-z0-9]+)*", name):
+        raise PipelineError(
+            f"{name!r} cannot name a plugin; use lower-case words joined by `-` or `_`, as in my-plugin"
+        )
+    identifier = name.replace("-", "_")
+    module = f"harness_{identifier}"
     folder = parent / module.replace("_", "-")
-    if name in manager.installed() or find_spec(module):
+    if name in discovery.installed() or find_spec(module):
         raise PipelineError(f"the plugin {name!r} or the module {module} is installed already; choose another name")
-    words = {"name": name, "module": module, "package": folder.name, "cls": f"{name.title().replace('_', '')}Plugin"}
-    words |= {"distribution": manager.DISTRIBUTION, "entry_points": ENTRY_POINTS}
+    words = {
+        "name": name,
+        "module": module,
+        "package": folder.name,
+        "cls": f"{identifier.title().replace('_', '')}Plugin",
+    }
+    words |= {"distribution": DISTRIBUTION, "entry_points": ENTRY_POINTS}
     files = {
         "pyproject.toml": _PROJECT,
         "README.md": _README,
         f"src/{module}/__init__.py": _PLUGIN,
         f"src/{module}/py.typed": "",
-        f"tests/test_{name}.py": _TEST,
+        f"tests/test_{identifier}.py": _TEST,
     }
     try:
         folder.mkdir()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from harness.launch import planning, verify
+from harness.commands import planning, verify
 from harness.launch.supervisor import Outcome
 
 

@@ -6,12 +6,14 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import distributed_c10d
 from torch.distributed.fsdp import FSDPModule
 
 from harness.compat import system
 from harness.compat.versions import torch_version
+
+_BUCKET_BYTES = 2**28
 
 # torch 2.13 renamed this function, and warns about the old name.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -46,3 +48,9 @@ def average_gradients_on_gloo(module: nn.Module) -> None:
         for each in module.modules():
             if isinstance(each, FSDPModule):
                 each.set_force_sum_reduction_for_comms(True)
+
+
+def broadcast_coalesced(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> None:
+    """Overwrite `tensors` with those of the group's first rank, in as few collectives as their size allows."""
+    if tensors:
+        dist._broadcast_coalesced(group, list(tensors), _BUCKET_BYTES, 0)

@@ -5,7 +5,7 @@ Its functions and its format are private to torch, so any function here may rais
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -48,24 +48,30 @@ def enable() -> None:
 
 def dump(*, stacks: bool = False) -> dict[str, Dump]:
     """The recorder of each backend that has entries. This takes tens of milliseconds."""
-    dumps = {}
-    with _reading():
-        for backend, name in _DUMP_FUNCTIONS.items():
-            function = getattr(c10d, name, None)  # a CPU build has none for NCCL
-            if function is None:
-                continue
-            # The arguments are: with entries, with their stacks, unfinished entries only.
-            whole = pickle.loads(function(True, False, False))
-            if stacks:  # for all entries they would take seconds
-                unfinished = pickle.loads(function(True, True, True))["entries"]
-                frames = {entry["record_id"]: entry["frames"] for entry in unfinished}
-                for entry in whole["entries"]:
-                    entry["frames"] = frames.get(entry["record_id"], [])
-            if whole["entries"]:
-                dumps[backend] = whole
+    dumps, reason = {}, "it has no entries; is TORCH_FR_BUFFER_SIZE 0?"
+    for backend, name in _DUMP_FUNCTIONS.items():
+        try:
+            if hasattr(c10d, name):  # a CPU build has none for NCCL
+                dumps[backend] = _read(getattr(c10d, name), stacks)
+        except Unreadable as error:  # after a CUDA error NCCL's may fail, and gloo's is still worth having
+            reason = str(error)
+    dumps = {backend: whole for backend, whole in dumps.items() if whole["entries"]}
     if not dumps:
-        raise Unreadable("it has no entries; is TORCH_FR_BUFFER_SIZE 0?")
+        raise Unreadable(reason)
     return dumps
+
+
+def _read(function: Callable[[bool, bool, bool], bytes], stacks: bool) -> Dump:
+    """`function` takes: with entries, with their stacks, unfinished entries only."""
+    with _reading():
+        whole: Dump = pickle.loads(function(True, False, False))
+        whole["entries"] = list(whole["entries"])
+        if stacks:  # for all entries they would take seconds
+            unfinished = pickle.loads(function(True, True, True))["entries"]
+            frames = {entry["record_id"]: entry["frames"] for entry in unfinished}
+            for entry in whole["entries"]:
+                entry["frames"] = frames.get(entry["record_id"], [])
+    return whole
 
 
 def pending(dumps: dict[str, Dump]) -> list[Pending]:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from harness.distributed import wire
-from harness.distributed.guard.signatures import Call, Signatures, compare
-from harness.layout import spell
+from harness.distributed.guard.calls import Call, CallChecker, compare
+from harness.layout import format_ranks
 
 __group_call__ = True  # tells the guard to watch any thread that passes through this module
 
@@ -43,7 +43,7 @@ class Group:
         ranks: Sequence[int],
         global_rank: int,
         process_group: dist.ProcessGroup | None = None,
-        signatures: Signatures | None = None,
+        checker: CallChecker | None = None,
     ) -> None:
         self.ranks = tuple(ranks)
         self.size = len(self.ranks)
@@ -51,12 +51,12 @@ class Group:
         """This rank's place in the group, or `None` if the group leaves it out."""
         self.process_group = process_group
         """For raw calls; `None` in a group of one and on a rank that is left out."""
-        self._signatures = signatures
+        self._checker = checker
         if self.rank is not None and self.size > 1 and process_group is None:
             raise ValueError("a group of several ranks needs a process group; take it from `context.groups`")
 
     def __repr__(self) -> str:
-        return f"Group([{spell(self.ranks)}], rank={self.rank})"
+        return f"Group([{format_ranks(self.ranks)}], rank={self.rank})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self  # a copied module still runs on these ranks
@@ -211,8 +211,8 @@ class Group:
         peer = self._other("dst", dst, group_dst)
         if self._left_out("send", stacklevel=3):
             return _result(None, async_op)
-        if self._signatures:
-            wire.send_header(self.process_group, self._signatures.header(_call("send/recv", tensor)), peer)
+        if self._checker:
+            wire.send_header(self.process_group, self._checker.header(_call("send/recv", tensor)), peer)
         return _finish(wire.send(self.process_group, tensor, peer), async_op)
 
     def recv(
@@ -268,15 +268,15 @@ class Group:
             raise ValueError("uneven=True needs a first dimension; pass tensor[None]")
         if self._left_out(name, stacklevel=4) or self.size == 1:
             return False
-        if self._signatures:
-            self._signatures.check(_call(name, tensor, detail, uneven))
+        if self._checker:
+            self._checker.check(_call(name, tensor, detail, uneven))
         return True
 
     def _expect(self, tensor: Tensor, peer: int) -> Callable[[], None]:
         """A function that waits for the header of the peer's next message, and checks that `tensor` fits it."""
-        if not self._signatures:
+        if not self._checker:
             return lambda: None
-        mine, theirs = self._signatures.header(_call("send/recv", tensor)), wire.recv_header(self.process_group, peer)
+        mine, theirs = self._checker.header(_call("send/recv", tensor)), wire.recv_header(self.process_group, peer)
         return lambda: compare([mine, theirs()])
 
     def _left_out(self, name: str, stacklevel: int) -> bool:
@@ -307,7 +307,7 @@ class Group:
                 )
 
     def _members(self) -> str:
-        return f"its members are the global ranks {list(self.ranks) if self.size <= 16 else spell(self.ranks)}"
+        return f"its members are the global ranks {list(self.ranks) if self.size <= 16 else format_ranks(self.ranks)}"
 
 
 class _Exchanged(torch.autograd.Function):

@@ -13,8 +13,8 @@ from harness.distributed.group import Group
 from harness.distributed.guard import Guard
 from harness.distributed.guard.board import Address
 from harness.distributed.guard.waits import BACKGROUND
+from harness.errors import PipelineError
 from harness.layout import Layout, Place, Ranks
-from harness.pipeline import PipelineError
 
 CONNECTING = "connecting the ranks"
 """The activity in which the backend sets up its first connections."""
@@ -84,8 +84,8 @@ class World:
             if process_group is None or self.rank not in ranks:
                 self._groups[purpose, ranks] = Group(ranks, self.rank)
             else:
-                signatures = self.guard.watch_group(f"{purpose}-{len(self._groups)}", ranks)
-                self._groups[purpose, ranks] = Group(ranks, self.rank, process_group, signatures)
+                checker = self.guard.watch_group(f"{purpose}-{len(self._groups)}", ranks)
+                self._groups[purpose, ranks] = Group(ranks, self.rank, process_group, checker)
         return self._groups[purpose, ranks]
 
     def _connect(self) -> None:

@@ -17,7 +17,8 @@ from lightning.fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from harness.pipeline import Pipeline, PipelineError
+from harness.errors import PipelineError
+from harness.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ def detect(pipeline: Pipeline) -> Cluster:
     slurm = isinstance(external, SLURMEnvironment)
     size, rank = external.world_size(), external.global_rank()
     nodes = os.environ.get("SLURM_STEP_NUM_NODES" if slurm else "GROUP_WORLD_SIZE")
-    # A torchrun for each rank calls each a node of its own; the meeting then goes by hosts.
+    # A torchrun for each rank calls each a node of its own; the rendezvous then goes by hosts.
     if size != devices * num_nodes or int(nodes or num_nodes) not in (num_nodes, num_nodes if slurm else size):
         flags = ("--nodes", "--ntasks-per-node") if slurm else ("--nnodes", "--nproc-per-node")
         started = f"{size} task(s) on {nodes} node(s)" if nodes else f"{size} task(s)"

@@ -1,7 +1,7 @@
 """The open files that a job needs. Sockets count as files, and their number grows with the ranks."""
 
 from harness.compat.system import raise_open_file_limit
-from harness.pipeline import PipelineError
+from harness.errors import PipelineError
 
 _SOCKETS_A_PEER = 5
 """A rank is connected to each peer once for every gloo group that spans the job. The store has fewer for a rank."""

@@ -16,8 +16,8 @@ import cloudpickle
 import psutil
 
 from harness.compat import cuda, system
+from harness.errors import PipelineError
 from harness.launch.rank import Job, run_rank
-from harness.pipeline import PipelineError
 from harness.training.stopping import STOP_SIGNALS
 
 

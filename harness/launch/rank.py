@@ -22,7 +22,7 @@ from harness.distributed.world import World
 from harness.launch import dumps, output
 from harness.layout import Place
 from harness.pipeline import GuardSettings
-from harness.training import experiments
+from harness.training.reporting import experiments
 from harness.training.stopping import STOP_SIGNALS, Stopped, StopRequest
 
 

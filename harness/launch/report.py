@@ -4,10 +4,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
+from harness.compat.loaders import LOADER_FILE, WORKER_FUNCTION
 from harness.distributed.guard.board import Alarm, Kind, Status
 from harness.distributed.guard.stacks import Line, in_native_thread, is_rank_root, is_users
 from harness.distributed.world import CONNECTING
-from harness.internals.loaders import LOADER_FILE, WORKER_FUNCTION
 from harness.launch.rank import Job
 from harness.layout import name_ranks
 
@@ -65,7 +65,7 @@ def write(alarms: Sequence[Alarm], statuses: Mapping[int, Status], dumps: Dumps,
         body = _stall(alarm, statuses, dumps, job)
     elif alarm.kind in ("died", "aborted"):
         first, *hint = alarm.text.splitlines()
-        seen = [] if alarm.stack or not status else _users(status.stack, "last seen at ", 1)
+        seen = [] if alarm.stack or not status else _last_seen(status)
         body = [f"{who} {first}", *_users(alarm.stack), *seen, *hint, *_others(statuses, {alarm.rank})]
     elif alarm.kind in ("mismatch", "lost"):
         body = alarm.text.splitlines()
@@ -137,7 +137,13 @@ def _unanswering(dumped: Sequence[list[Line]], status: Status | None) -> list[st
     main = [stack for stack in own if is_rank_root(stack[0])]
     if threads := main + list(filter(in_native_thread, own)):
         return _where([line for stack in threads for line in stack])
-    return _users(status.stack, "last seen at ", 1) if status else []
+    return _last_seen(status) if status else []
+
+
+def _last_seen(status: Status) -> list[str]:
+    """A status may be seconds old, so it says what the rank was doing then."""
+    step = "" if status.step is None else f", step {status.step}"
+    return _users(status.stack, f"last seen ({status.activity}{step}) at ", 1)
 
 
 def _is_workers(stack: Sequence[Line]) -> bool:

@@ -4,6 +4,7 @@ import json
 import logging
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -17,12 +18,13 @@ from harness.distributed.guard.board import Alarm
 from harness.distributed.guard.stacks import Line
 from harness.launch import dumps, postmortem, report
 from harness.launch.heartbeats import POLL, Heartbeats, RankSilence
-from harness.launch.meeting import Meeting
 from harness.launch.processes import Processes
 from harness.launch.rank import Job
+from harness.launch.rendezvous import Rendezvous
 from harness.layout import name_ranks
 from harness.training.stopping import STOP_SIGNALS
 
+_SHORTEST_PAUSE = 0.002
 _SHORTEST_START = 60.0
 """Seconds that a rank gets for its imports, however short `guard.setup_timeout` is."""
 
@@ -48,8 +50,8 @@ class Supervisor:
     It does no training itself, so it can always see a rank's death and write the report.
     """
 
-    def __init__(self, job: Job, meeting: Meeting) -> None:
-        self._job, self._board, self._cluster = job, meeting.board, meeting.cluster
+    def __init__(self, job: Job, rendezvous: Rendezvous) -> None:
+        self._job, self._board, self._cluster = job, rendezvous.board, rendezvous.cluster
         self._ranks, guard = self._cluster.ranks, job.guard
         self._processes = Processes(job, self._ranks)
         self._heartbeats = Heartbeats(self._board, job.places, self._ranks, guard.timeout, guard.setup_timeout)
@@ -108,9 +110,12 @@ class Supervisor:
         waited = 0.0
         while True:
             self._unanswered = 0
+            began = time.monotonic()
             self._processes.wait(POLL)
-            waited += POLL
             exits = {rank: code for rank, code in self._processes.exits().items() if rank not in self._exited}
+            if not exits:  # the wait ends at once for a rank that is exiting, but cannot be reaped yet
+                time.sleep(_SHORTEST_PAUSE)
+            waited += min(time.monotonic() - began, POLL)  # any more was a suspension, which does not count
             for rank, code in exits.items():
                 self._exited.add(rank)
                 if self._board.read(f"done/{rank}") is None:

@@ -3,21 +3,34 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import get_args
 
-from harness.pipeline.interpolation import mentioned
-from harness.pipeline.nodes import Map
-from harness.pipeline.overrides import Override
+from harness.errors import Problem, UnknownKey, near_match
+from harness.pipeline.document.interpolation import mentioned
+from harness.pipeline.document.nodes import Map, Seq
+from harness.pipeline.document.overrides import Override
+from harness.pipeline.document.reader import Document
+from harness.pipeline.document.sections import by_key, descend, unknown_key
 from harness.pipeline.plugins import DEFAULT_PLUGINS
-from harness.pipeline.problems import Problem, UnknownKey, near_match
-from harness.pipeline.reader import Document
-from harness.pipeline.sections import by_key, descend, unknown_key
 from harness.pipeline.stages import Action
 from harness.pipeline.staging import SHARED_KEYS, TOP_KEYS, is_dropped
 
 
-def stray_keys(root: Map, documents: Sequence[Document], overrides: Sequence[Override]) -> Iterator[Problem]:
-    """A top-level key of the user's own is a mistake, unless a reference or an alias uses it."""
+def refuse_defaults_list(root: Map) -> None:
+    """A file of Hydra's is only a part of a config, so every other complaint about it would mislead."""
+    defaults = root.entries.get("defaults")
+    if isinstance(defaults, Seq) and "defaults" not in mentioned(root):
+        raise defaults.error(
+            "this is a Hydra config, which only Hydra can compose. In your Hydra script, pass its `model`, `data` and "
+            "`trainer` to `harness.run` as a mapping; or list the files under `extends`",
+            "defaults",
+        )
+
+
+def stray_keys(
+    root: Map, documents: Sequence[Document], overrides: Sequence[Override], looked_up: Collection[str]
+) -> Iterator[Problem]:
+    """A top-level key of the user's own is a mistake, unless a reference, a resolver or an alias uses it."""
     layers = [*(document.root for document in documents), *(override.value for override in overrides)]
-    used = {name for layer in layers for name in mentioned(layer)}
+    used = {*looked_up, *(name for layer in layers for name in mentioned(layer))}
     used |= {key for document in documents for key in document.anchored if not near_match(key, TOP_KEYS, 0.8)}
     known = dict.fromkeys(("extends", *TOP_KEYS, *(key for key in root.entries if key in used)))
     return (unknown_key(key, node, known, "") for key, node in root.entries.items() if key not in known)
@@ -52,7 +65,8 @@ def idle_overrides(
     in_use = {node for tree in trees.values() for node in tree.walk()} if overrides else set()
     for override in overrides:
         path, where = override.path_in(root), override.value.where
-        if where in referenced or not (section := descend(root, path)):
+        section = descend(root, path)
+        if where in referenced or override.deletes or not section:
             continue
         for key, node in by_key(section, ".".join(path)):
             if node.where != where or isinstance(node, Map) or node in in_use:

@@ -3,12 +3,13 @@
 import pkgutil
 import re
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from importlib import import_module, metadata
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from harness.pipeline.problems import PipelineError, near_match
+from harness.errors import PipelineError, near_match
 
 DISTRIBUTION = "lightning-harness"
 
@@ -41,6 +42,17 @@ def import_path(value: Any) -> str:
     return f"{named.__module__}.{named.__qualname__}"
 
 
+def is_same_object(first: str, second: str) -> bool:
+    """Whether two texts are import paths of one class. Only namesakes with a capital letter are imported."""
+    if first.rpartition(".")[2] != second.rpartition(".")[2] or not first.rpartition(".")[2][:1].isupper():
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return import_object(first) is import_object(second)
+    except PipelineError:
+        return False
+
+
 def _import(module: str, path: str) -> ModuleType | None:
     try:
         return import_module(module)
@@ -71,7 +83,7 @@ def _failure(error: BaseException, path: str) -> PipelineError:
         return PipelineError(f"{path} needs the module {error.name!r}, which is not installed; {remedy}")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames and not isinstance(error, SyntaxError) else ""
-    remedy = 'put its script part under `if __name__ == "__main__":`' if isinstance(error, SystemExit) else "mend it"
+    remedy = 'put its script part under `if __name__ == "__main__":`' if isinstance(error, SystemExit) else "fix it"
     return PipelineError(f"importing {path} raised {type(error).__name__}: {error}{place}; {remedy}")
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from harness.pipeline.merging import merge_maps
-from harness.pipeline.nodes import Map, Node, Scalar, describe, is_null, switch_of, text_of
-from harness.pipeline.overrides import Override
-from harness.pipeline.problems import suggest
-from harness.pipeline.scalars import Plain, as_number
+from harness.errors import suggest
+from harness.pipeline.document.merging import merge_maps
+from harness.pipeline.document.nodes import Map, Node, Scalar, describe, is_null, switch_of, text_of
+from harness.pipeline.document.overrides import Override
+from harness.pipeline.document.scalars import Plain, as_number
 from harness.pipeline.stages import Action
 from harness.pipeline.staging import START_KEYS
 
@@ -50,7 +50,7 @@ def translated(root: Map) -> Map:
 
 
 def translated_override(override: Override) -> Override:
-    return Override("seed", _seed(override.value)) if override.key == "seed_everything" else override
+    return replace(override, key="seed", value=_seed(override.value)) if override.key == "seed_everything" else override
 
 
 def _seed(node: Node) -> Node:

@@ -1,9 +1,9 @@
 """From a file and its overrides to a `Pipeline`."""
 
-import importlib
-import sys
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import reduce
 from pathlib import Path
 from types import MappingProxyType
@@ -11,17 +11,29 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from harness.errors import PipelineError, Problem, ProblemList
 from harness.pipeline import audit, lightning_cli, trainer
-from harness.pipeline.conversion import Converter
-from harness.pipeline.interpolation import Resolver, escaped
-from harness.pipeline.merging import merge_files
-from harness.pipeline.nodes import Map, Node, from_python, is_unset
-from harness.pipeline.overrides import Override, parse_overrides
-from harness.pipeline.problems import PipelineError, Report
-from harness.pipeline.sections import descend
-from harness.pipeline.sources import Sources
+from harness.pipeline.arguments.conversion import Converter
+from harness.pipeline.document.grammar import escaped
+from harness.pipeline.document.interpolation import Interpolator
+from harness.pipeline.document.merging import merge_files
+from harness.pipeline.document.nodes import Map, Node, Scalar, describe, entries_of, from_python, is_unset
+from harness.pipeline.document.overrides import Override, parse_overrides
+from harness.pipeline.document.resolvers import NATIVE
+from harness.pipeline.document.sections import descend
+from harness.pipeline.document.sources import Documents
+from harness.pipeline.imports import import_object
+from harness.pipeline.projects import enter_project
 from harness.pipeline.stages import GuardSettings, Pipeline
-from harness.pipeline.staging import START_KEYS, TOP_KEYS, StageChecker, group, is_dropped, origins_of, stage_trees
+from harness.pipeline.staging import (
+    START_KEYS,
+    TOP_KEYS,
+    StageChecker,
+    is_dropped,
+    origins_of,
+    settings_group,
+    stage_trees,
+)
 from harness.pipeline.weights import anchored, with_anchored_start
 from harness.pipeline.writer import write
 
@@ -32,30 +44,41 @@ def load(
     *,
     find_plugin: Callable[[str], type],
     instances: Mapping[str, object] = MappingProxyType({}),
+    import_paths: Sequence[Path] = (),
+    now: datetime | None = None,
 ) -> Pipeline:
     """Read, merge, resolve and check a pipeline; raise one `PipelineError` with all that is wrong with it.
 
-    `source` is a file, the name of a bundled pipeline or a mapping. Its folder is put on `sys.path` and the classes
-    that it names are imported, but none is built. `instances` are ready plugins, by name.
+    `source` is a file, the name of a bundled pipeline or a mapping. Its folder and `import_paths` are put on `sys.path`
+    and the classes that it names are imported, but none is built. `instances` are ready plugins, by name. `now` is the
+    time for `${now:...}`, by default the present.
     """
-    report, converter = Report(), Converter()
+    report, converter = ProblemList(), Converter()
     try:
         changes = [lightning_cli.translated_override(override) for override in parse_overrides(overrides, report)]
-        sources = Sources(source, report)
-        _make_importable(sources.folders)
+        sources = Documents(source, report)
+        enter_project([*sources.folders, *import_paths])
         roots, changes = lightning_cli.with_subcommand([document.root for document in sources.documents], changes)
         defaults = _defaults(sources.name, roots[-1].where)
         base = reduce(merge_files, map(lightning_cli.translated, roots), defaults)
         merged, changes = _overridden(base, changes, defaults, report)
-        report.extend(audit.stray_keys(merged, sources.documents, changes))
-        report.extend(audit.stray_stages(merged, sources.documents))
+        audit.refuse_defaults_list(merged)
 
-        resolver = Resolver(merged, report)
-        root = _resolved(resolver)
+        broken = ProblemList()
+        resolvers = _resolvers(merged.entries.get("resolvers"), broken)
+        interpolator = Interpolator(merged, broken, resolvers, now or datetime.now().astimezone())
+        try:
+            root = _resolved(interpolator)
+        except PipelineError:
+            report.extend(broken.problems)
+            raise
+        report.extend(audit.stray_keys(merged, sources.documents, changes, interpolator.used_keys))
+        report.extend(audit.stray_stages(merged, sources.documents))
+        report.extend(broken.problems)
         run = _run_settings(root, converter, report)
         trees = stage_trees(root, report)
         complained = {problem.where for problem in report.problems if problem.where}
-        report.extend(audit.idle_overrides(changes, resolver.used | complained, root, trees))
+        report.extend(audit.idle_overrides(changes, interpolator.used | complained, root, trees))
 
         checker = StageChecker(trees, find_plugin, instances, converter)
         stages = [report.attempt(checker.stage, name) for name in trees]
@@ -69,13 +92,8 @@ def load(
         stages=tuple(filter(None, stages)),
         text=write(_for_the_record(root, instances), converter.taken_as_text),
         origins=origins_of(root),
+        uses_now=interpolator.uses_now is not None,
     )
-
-
-def _make_importable(folders: Sequence[Path]) -> None:
-    first = list(map(str, folders))
-    sys.path[:] = [*first, *(entry for entry in sys.path if entry not in first)]
-    importlib.invalidate_caches()
 
 
 def _defaults(name: str, where: str) -> Map:
@@ -83,13 +101,17 @@ def _defaults(name: str, where: str) -> Map:
     return Map({key: from_python(value, where) for key, value in fallbacks.items()}, where=where)
 
 
-def _overridden(root: Map, overrides: Sequence[Override], defaults: Map, report: Report) -> tuple[Map, list[Override]]:
+def _overridden(
+    root: Map, overrides: Sequence[Override], defaults: Map, report: ProblemList
+) -> tuple[Map, list[Override]]:
     """Also returns the overrides as they were applied."""
     applied = []
     for override in sorted(overrides, key=_is_start):
         applied.append(_aimed(override, root) if _is_start(override) else override)
         root = report.attempt(applied[-1].apply, root) or root
-    return root.updated({key: node for key, node in defaults.entries.items() if is_unset(root.entries[key])}), applied
+    return root.updated(
+        {key: node for key, node in defaults.entries.items() if is_unset(root.entries.get(key))}
+    ), applied
 
 
 def _is_start(override: Override) -> bool:
@@ -103,9 +125,35 @@ def _aimed(override: Override, root: Map) -> Override:
     return replace(override, key=f"stages.{kept[0]}.{override.key}") if len(kept) == 1 else override
 
 
-def _resolved(resolver: Resolver) -> Map:
-    resolver.settle("output_dir", anchored(resolver.resolve("output_dir")))
-    root = resolver.resolve()
+def _resolvers(section: Node | None, report: ProblemList) -> dict[str, Callable[..., Any]]:
+    """The functions that the `resolvers` key names."""
+
+    def imported(name: str, node: Node) -> Callable[..., Any]:
+        key = f"resolvers.{name}"
+        if name in NATIVE or not re.fullmatch(r"[A-Za-z_][\w-]*(\.[A-Za-z_][\w-]*)*", name, re.ASCII):
+            raise node.error("this name is taken, or is not one that ${...} can hold; choose another", key)
+        function = node.value if isinstance(node, Scalar) else None
+        if isinstance(function, str):
+            with node.blamed(key):
+                function = import_object(function if "." in function or ":" in function else f"builtins.{function}")
+        if not callable(function):
+            raise node.error(f"expected the import path of a function, like operator.mul, not {describe(node)}", key)
+        return function
+
+    listed = report.attempt(entries_of, section, "resolvers") or {}
+    found = {str(name): report.attempt(imported, name, node) for name, node in listed.items()}
+    return {name: function for name, function in found.items() if function}
+
+
+def _resolved(interpolator: Interpolator) -> Map:
+    interpolator.settle("output_dir", anchored(interpolator.resolve("output_dir")))
+    if interpolator.uses_now:
+        message = (
+            "depends on ${now:...}, so the same command would never find its run again to continue it; use a fixed "
+            "folder, or one named by the job, such as runs/${oc.env:SLURM_JOB_ID}"
+        )
+        raise PipelineError([Problem(message, "output_dir", interpolator.uses_now)])
+    root = interpolator.resolve()
     assert isinstance(root, Map)
     stages = root.entries.get("stages")
     if not isinstance(stages, Map):
@@ -114,7 +162,7 @@ def _resolved(resolver: Resolver) -> Map:
     return root.updated({"stages": stages.updated(own)})
 
 
-def _run_settings(root: Map, converter: Converter, report: Report) -> dict[str, Any]:
+def _run_settings(root: Map, converter: Converter, report: ProblemList) -> dict[str, Any]:
     def setting(key: str, annotation: Any, default: Any = None) -> Any:
         return report.attempt(converter.optional, descend(root, tuple(key.split("."))), annotation, key, default)
 
@@ -124,7 +172,7 @@ def _run_settings(root: Map, converter: Converter, report: Report) -> dict[str, 
         "accelerator": setting("trainer.accelerator", trainer.Accelerator, "auto"),
         "devices": report.attempt(trainer.devices, descend(root, ("trainer", "devices")), converter),
         "num_nodes": setting("trainer.num_nodes", PositiveInt, 1),
-        "guard": report.attempt(group, converter, root.entries.get("guard"), GuardSettings, "guard"),
+        "guard": report.attempt(settings_group, converter, root.entries.get("guard"), GuardSettings, "guard"),
     }
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from importlib import metadata
 
-from harness.pipeline.conversion import Converter
-from harness.pipeline.nodes import Map, Node, Seq, describe, entries_of, is_null, require_value, switch_of
-from harness.pipeline.problems import Report
-from harness.pipeline.signatures import signature
-from harness.pipeline.target import Target
+from harness.errors import ProblemList
+from harness.pipeline.arguments.conversion import Converter
+from harness.pipeline.arguments.signatures import signature
+from harness.pipeline.arguments.target import Target
+from harness.pipeline.document.nodes import Map, Node, Seq, describe, entries_of, is_null, require_value, switch_of
 
 DEFAULT_PLUGINS = ("mesh", "shard_padding")
 ENTRY_POINTS = "harness.plugins"
@@ -25,7 +25,7 @@ def active_plugins(
             "expected a mapping, not a list; write `name:` for each plugin, without the dash", "plugins"
         )
     listed = {**dict.fromkeys(DEFAULT_PLUGINS, Map(where=where)), **entries_of(section, "plugins")}
-    report = Report()
+    report = ProblemList()
     plugins: dict[str, object] = {}
     for name, node in listed.items():
         if name in instances:

@@ -7,8 +7,8 @@ import json
 import sys
 from typing import Any, get_args
 
-from harness.pipeline import annotations as hints
-from harness.pipeline.signatures import Signature, signature
+from harness.pipeline.arguments import annotations as hints
+from harness.pipeline.arguments.signatures import Signature, signature
 from harness.pipeline.stages import Action, CheckpointSettings, GuardSettings
 from harness.pipeline.staging import STAGE_KEYS, TOP_KEYS
 from harness.pipeline.trainer import RUN_KEYS, Accelerator, trainer_signature
@@ -44,6 +44,9 @@ def schema() -> Schema:
                 "properties": {
                     "_target_": {"type": "string", "description": "The import path of a class or a function."},
                     "_partial_": {"description": "Pass a function that builds it."},
+                    "_args_": {"description": "Positional arguments."},
+                    "_recursive_": {"description": "With `false`, nested sections are passed on unbuilt."},
+                    "_convert_": {"description": "With `none`, mappings and lists are passed as OmegaConf's."},
                     "class_path": {"type": "string", "description": "LightningCLI's spelling of `_target_`."},
                     "init_args": {"type": ["object", "null"], "description": "The arguments of `class_path`."},
                 },
@@ -57,11 +60,16 @@ def _keys() -> dict[str, Schema]:
     paths = {"type": ["string", "array", "null"], "items": {"type": "string"}}
     trainer = _arguments(trainer_signature())
     trainer["properties"]["accelerator"] = _value(Accelerator)
+    trainer["properties"] |= {"_target_": {"type": "string"}, "_convert_": {"type": "string"}}
     plugin = {"anyOf": [{"type": ["object", "null"]}, _ref("switch"), _ref("reference")]}
     described = {
         "extends": ("Files, relative to this one, or bundled pipelines to merge first.", paths),
         "name": ("By default, the file's stem.", _value(str)),
         "output_dir": ("The run folder; by default, runs/${name}.", _value(str)),
+        "resolvers": (
+            "OmegaConf resolvers by import path, as in `mul: operator.mul`.",
+            {"type": ["object", "null"], "additionalProperties": {"type": "string"}},
+        ),
         "seed": ("All randomness is derived from it.", _value(int)),
         "seed_everything": ("LightningCLI's spelling of `seed`.", _value(int | bool)),
         "action": ("What the stage does.", _value(Action)),

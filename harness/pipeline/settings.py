@@ -1,4 +1,4 @@
-"""A stage as flat JSON values that are equal when the stage is, however it was spelled."""
+"""A stage as flat JSON values that are equal when the stage is, however it was written."""
 
 import hashlib
 import json
@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Mapping
 from enum import Enum
 from typing import Any
 
-from harness.pipeline.annotations import is_group
-from harness.pipeline.imports import import_path
-from harness.pipeline.nodes import join
-from harness.pipeline.sections import ARGUMENT_KEYS
-from harness.pipeline.signatures import Signature, signature
+from harness.pipeline.arguments.annotations import is_group
+from harness.pipeline.arguments.signatures import Signature, signature
+from harness.pipeline.arguments.target import Target
+from harness.pipeline.document.nodes import join
+from harness.pipeline.document.sections import ARGUMENT_KEYS
+from harness.pipeline.imports import import_path, is_same_object
 from harness.pipeline.stages import Stage
-from harness.pipeline.target import Target
 from harness.pipeline.trainer import trainer_signature
 
 
@@ -34,6 +34,21 @@ def settings_of(stage: Stage, secret: Collection[str]) -> dict[str, Any]:
     }
     flat = _flat({key: value for key, value in sections.items() if value not in (None, {})}, "")
     return {key: _hashed(value) if _touches(key, secret) else value for key, value in flat}
+
+
+def same_setting(stored: Any, current: Any) -> bool:
+    """Whether a JSON value from an earlier run means what `current` does.
+
+    A class is stored under the module that defined it, so one that has moved since is the same if its old path
+    still leads to it.
+    """
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return stored.keys() == current.keys() and all(same_setting(stored[key], current[key]) for key in stored)
+    if isinstance(stored, list) and isinstance(current, list):
+        return len(stored) == len(current) and all(map(same_setting, stored, current))
+    if isinstance(stored, str) and isinstance(current, str) and stored != current:
+        return is_same_object(stored, current)
+    return type(stored) is type(current) and stored == current
 
 
 def fields_of(group: object) -> dict[str, Any]:
@@ -80,7 +95,13 @@ def _json(value: Any) -> Any:
         return value if math.isfinite(value) else str(value)
     if isinstance(value, Target):
         partial = {"_partial_": True} if value.partial else {}
-        return {"_target_": import_path(value.cls), **partial, **_arguments(value.arguments, signature(value.cls))}
+        args = {"_args_": _json(value.args)} if value.args else {}
+        return {
+            "_target_": import_path(value.cls),
+            **partial,
+            **args,
+            **_arguments(value.arguments, signature(value.cls)),
+        }
     if isinstance(value, Mapping):
         if all(type(key) is str for key in value):
             return {key: _json(item) for key, item in value.items()}

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from harness.pipeline.problems import PipelineError, Problem
-from harness.pipeline.target import Target
+from harness.errors import PipelineError, Problem
+from harness.pipeline.arguments.target import Target
 
 Action = Literal["fit", "validate", "test", "predict"]
 
@@ -47,6 +47,8 @@ class Weights:
 
 @dataclass(frozen=True)
 class Stage:
+    """One action on one model, with the top level of the pipeline merged in."""
+
     name: str
     action: Action
     seed: int
@@ -73,6 +75,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """What `load` returns: the stages, and the settings that belong to the whole run."""
+
     name: str
     output_dir: Path
     import_paths: tuple[Path, ...]
@@ -87,6 +91,8 @@ class Pipeline:
     """The resolved pipeline as YAML that loads again from any folder, with `${oc.env:...}` left unexpanded."""
     origins: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """As `Stage.origins`, for the keys of the whole file."""
+    uses_now: bool = False
+    """Whether some value depends on `${now:...}`."""
 
     def locate(self, error: PipelineError, stage: Stage | None = None) -> PipelineError:
         """`error` with each problem pointing to the file and line that set its key (or the nearest key above it)."""

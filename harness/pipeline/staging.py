@@ -9,21 +9,21 @@ from typing import Annotated, Any, get_args
 
 from pydantic import Field
 
-from harness.pipeline.conversion import Converter
-from harness.pipeline.merging import merge_maps
-from harness.pipeline.nodes import Map, Node, Scalar, Seq, entries_of, is_null, switch_of
+from harness.errors import PipelineError, Problem, ProblemList
+from harness.pipeline.arguments.conversion import Converter
+from harness.pipeline.arguments.target import Target
+from harness.pipeline.document.merging import merge_maps
+from harness.pipeline.document.nodes import Map, Node, Scalar, Seq, entries_of, is_null, switch_of
+from harness.pipeline.document.sections import by_key, descend, unknown_key
 from harness.pipeline.plugins import active_plugins
-from harness.pipeline.problems import PipelineError, Problem, Report
-from harness.pipeline.sections import by_key, descend, unknown_key
 from harness.pipeline.settings import settings_of
 from harness.pipeline.stages import Action, CheckpointSettings, Stage
-from harness.pipeline.target import Target
 from harness.pipeline.trainer import RUN_KEYS, trainer_arguments
 from harness.pipeline.weights import weights
 
 SHARED_KEYS = ("seed", "plugins", "model", "data", "trainer", "checkpoint", "optimizer", "lr_scheduler")
 START_KEYS = ("weights_from", "ckpt_path")
-TOP_KEYS = ("name", "output_dir", *SHARED_KEYS, "guard", *START_KEYS, "stages")
+TOP_KEYS = ("name", "output_dir", "resolvers", *SHARED_KEYS, "guard", *START_KEYS, "stages")
 STAGE_KEYS = ("action", *SHARED_KEYS, *START_KEYS)
 MAX_STAGES = 200
 MAX_VALUES_IN_STAGES = 200_000
@@ -35,7 +35,7 @@ def is_dropped(stage: Node) -> bool:
     return is_null(stage) or switch_of(stage) is False
 
 
-def stage_trees(root: Map, report: Report) -> dict[str, Map]:
+def stage_trees(root: Map, report: ProblemList) -> dict[str, Map]:
     """For each stage, the top level with the stage's own keys laid over it."""
     shared = root.only(SHARED_KEYS)
     start = {key: node for key, node in root.entries.items() if key in START_KEYS and not is_null(node)}
@@ -71,7 +71,7 @@ def _check_name(name: str, node: Node, earlier: Mapping[str, Map]) -> None:
     raise PipelineError([Problem(f"a stage's name is the name of its folder; {remedy}", f"stages.{name}", node.where)])
 
 
-def _own_keys(name: str, node: Node, report: Report) -> dict[str, Node]:
+def _own_keys(name: str, node: Node, report: ProblemList) -> dict[str, Node]:
     key = f"stages.{name}"
     entries = entries_of(node, key)
     report.extend(unknown_key(k, part, STAGE_KEYS, key) for k, part in entries.items() if k not in STAGE_KEYS)
@@ -88,6 +88,8 @@ def origins_of(tree: Map) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class StageChecker:
+    """Turns the tree of each stage into a `Stage`, checking every section against what will be built from it."""
+
     trees: Mapping[str, Map]
     find_plugin: Callable[[str], type]
     instances: Mapping[str, object]
@@ -98,7 +100,7 @@ class StageChecker:
         get, converter = tree.entries.get, self.converter
         earlier = list(self.trees)[: list(self.trees).index(name)]
         lightning, optim = import_module("lightning.pytorch"), import_module("torch.optim")
-        report = Report()
+        report = ProblemList()
         fields: dict[str, Any] = {
             "action": report.attempt(self._action, name, tree),
             "seed": report.attempt(converter.optional, get("seed"), Seed, "seed", 0),
@@ -108,7 +110,9 @@ class StageChecker:
             "model": report.attempt(self._target, tree, "model", lightning.LightningModule),
             "data": report.attempt(self._target, tree, "data", lightning.LightningDataModule),
             "trainer": report.attempt(trainer_arguments, get("trainer"), converter),
-            "checkpoint": report.attempt(group, converter, get("checkpoint"), CheckpointSettings, "checkpoint"),
+            "checkpoint": report.attempt(
+                settings_group, converter, get("checkpoint"), CheckpointSettings, "checkpoint"
+            ),
             "weights_from": report.attempt(weights, get("weights_from"), earlier, self.trees),
             "ckpt_path": report.attempt(converter.optional, get("ckpt_path"), Path, "ckpt_path", None),
             "optimizer": report.attempt(self._target, tree, "optimizer", optim.Optimizer, supplied=1),
@@ -148,7 +152,7 @@ class StageChecker:
         return target
 
 
-def group(converter: Converter, node: Node | None, cls: type, key: str) -> Any:
+def settings_group(converter: Converter, node: Node | None, cls: type, key: str) -> Any:
     return cls() if node is None or is_null(node) else converter.value(node, cls, key)
 
 

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from harness.pipeline.annotations import alternatives
-from harness.pipeline.classes import named_class
-from harness.pipeline.conversion import Converter
-from harness.pipeline.nodes import (
+from harness.errors import Problem, ProblemList
+from harness.pipeline.arguments.annotations import alternatives
+from harness.pipeline.arguments.classes import check_class, named_class
+from harness.pipeline.arguments.conversion import Converter
+from harness.pipeline.arguments.signatures import Parameter, Signature, signature
+from harness.pipeline.document.nodes import (
     Map,
     Node,
     Seq,
@@ -21,12 +23,11 @@ from harness.pipeline.nodes import (
     is_null,
     is_unset,
     require_value,
+    switch_of,
     text_of,
 )
-from harness.pipeline.problems import Problem, Report
-from harness.pipeline.scalars import as_int
-from harness.pipeline.sections import flattened
-from harness.pipeline.signatures import Parameter, Signature, signature
+from harness.pipeline.document.scalars import as_int
+from harness.pipeline.document.sections import flattened, names_class
 
 RUN_KEYS = ("accelerator", "devices", "num_nodes")
 STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
@@ -55,20 +56,54 @@ def trainer_signature() -> Signature:
 
 def trainer_arguments(node: Node | None, converter: Converter) -> dict[str, Any]:
     declared = trainer_signature()
-    report = Report()
-    entries = {}
+    report = ProblemList()
+    entries, named = {}, {}
     for name, value in entries_of(node, "trainer").items():
-        if name in RUN_KEYS or (name in declared.parameters and _is_default(value, declared.parameters[name])):
+        if name in (*RUN_KEYS, "_convert_") or (
+            name in declared.parameters and _is_default(value, declared.parameters[name])
+        ):
             continue
         if name == "strategy":
             report.attempt(_check_strategy, value)
+        elif name == "_target_":
+            report.attempt(_check_class, value)
+        elif name in ("callbacks", "logger") and isinstance(value, Map) and _is_named_mapping(value):
+            named[str(name)] = _named_targets(value, name, converter, report)
         else:
             entries[name] = value
     arguments = report.attempt(converter.arguments, Map(entries, where=""), declared, "trainer") or {}
     report.raise_any()
+    arguments |= named
     if not isinstance(arguments.get("callbacks", []), list):
         arguments["callbacks"] = [arguments["callbacks"]]
     return arguments
+
+
+def _check_class(node: Node) -> None:
+    """Hydra's users name the Trainer's class. Each stage builds the harness's own, so no other may be asked for."""
+    key, lightning = "trainer._target_", import_module("lightning.pytorch")
+    cls = named_class(node, [lightning.Trainer], key)
+    check_class(cls, [lightning.Trainer], node, key)
+    if cls is not lightning.Trainer:
+        message = f"stages run on the harness's own Trainer, so {cls.__name__} would not be used; remove this key"
+        raise node.error(f"{message}, and move what it adds into a callback or a plugin", key)
+
+
+def _is_named_mapping(section: Map) -> bool:
+    """Whether `section` is like `{stopper: {_target_: ...}, saver: null}`, and not itself one callback or logger."""
+    return not names_class(section) and all(isinstance(each, Map) or _is_off(each) for each in section.entries.values())
+
+
+def _is_off(node: Node) -> bool:
+    return is_null(node) or switch_of(node) is False
+
+
+def _named_targets(section: Map, name: str, converter: Converter, report: ProblemList) -> list[Any]:
+    base = import_module("lightning.pytorch").Callback
+    if name == "logger":
+        base = import_module("lightning.pytorch.loggers").Logger
+    kept = {key: node for key, node in section.entries.items() if not _is_off(node)}
+    return [report.attempt(converter.target, node, base, f"trainer.{name}.{key}") for key, node in kept.items()]
 
 
 def _is_default(node: Node, parameter: Parameter) -> bool:
@@ -108,7 +143,7 @@ def _check_strategy(node: Node) -> None:
         return
     if name.rpartition(".")[2] != "DDPStrategy" or not _is_stock(named):
         raise named.error(f"{name} is not supported, since the harness brings its own; {_instead_of(name)}", key)
-    report = Report()
+    report = ProblemList()
     for argument, value in entries.items():
         if argument == "find_unused_parameters" or is_null(value) or (argument, text_of(value)) in _DDP_DEFAULTS:
             continue

@@ -6,9 +6,20 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from harness.pipeline.nodes import MISSING, Map, Node, Scalar, describe, is_null, is_unset, join, require_value, text_of
-from harness.pipeline.problems import Report, suggest
-from harness.pipeline.sources import absolute
+from harness.errors import ProblemList, suggest
+from harness.pipeline.document.nodes import (
+    MISSING,
+    Map,
+    Node,
+    Scalar,
+    describe,
+    is_null,
+    is_unset,
+    join,
+    require_value,
+    text_of,
+)
+from harness.pipeline.document.sources import absolute
 from harness.pipeline.stages import Weights
 
 
@@ -47,7 +58,7 @@ def _anchored_weights(node: Node, stages: Collection[str]) -> Node:
 
 def weights(node: Node | None, earlier: Collection[str], stages: Collection[str]) -> tuple[Weights, ...]:
     """The sources in an anchored `weights_from`."""
-    report = Report()
+    report = ProblemList()
     found = [report.attempt(_source, part, submodule, earlier, stages) for submodule, part in _by_submodule(node, "")]
     report.raise_any()
     return tuple(filter(None, found))

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from harness.discovery import find_plugin
 from harness.distributed.guard.board import Alarm, Board
 from harness.distributed.world import World
 from harness.launch.cluster import Cluster
-from harness.launch.meeting import Meeting
 from harness.launch.rank import Job
+from harness.launch.rendezvous import Rendezvous
 from harness.launch.supervisor import Supervisor
 from harness.layout import Layout
-from harness.manager import Hooks, build_plugins, find_plugin, lay_out
+from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import GuardSettings, Stage, load
 from harness.training.context import Context
 from harness.training.stopping import StopRequest
@@ -46,16 +47,16 @@ def run_ranks(
     (stage,) = load(source, find_plugin=find_plugin, instances=instances).stages
     cluster = Cluster.local(devices, num_nodes)
     lay_out(Layout.uniform(devices, num_nodes), Hooks(build_plugins(stage.plugins)))
-    with tempfile.TemporaryDirectory() as scratch, Meeting(cluster, timeout, {}) as meeting:
+    with tempfile.TemporaryDirectory() as scratch, Rendezvous(cluster, timeout, {}) as rendezvous:
         work = _Work(function, args, stage, Path(scratch))
         gpus = None if accelerator == "cpu" else range(devices)
         settings = GuardSettings(timeout, timeout)
-        job = Job(work, meeting.address, meeting.places, settings, work.folder, True, gpus, quiet=True)
+        job = Job(work, rendezvous.address, rendezvous.places, settings, work.folder, True, gpus, quiet=True)
         alarm = Alarm("stall", 0, f"the timeout of {timeout:g} s")
-        timer = threading.Timer(timeout, lambda: Board(meeting.address.connect(timeout)).raise_alarm(alarm))
+        timer = threading.Timer(timeout, lambda: Board(rendezvous.address.connect(timeout)).raise_alarm(alarm))
         timer.start()
         try:
-            outcome = Supervisor(job, meeting).run()
+            outcome = Supervisor(job, rendezvous).run()
         finally:
             timer.cancel()
         if outcome.status == 0:

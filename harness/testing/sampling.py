@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from itertools import accumulate, cycle, islice, product
 
+from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.manager import Hooks
-from harness.pipeline import PipelineError
 
 
 def check_sampler(plugin: object, *, samples: int = 25, replicas: int = 4) -> None:
     """Raise an `AssertionError` that shows the smallest case in which a plugin breaks `harness_batch_sampler`.
 
-    It deals epochs of up to `samples` samples, numbered from 0, to up to `replicas` replicas: in training and in
+    It shards epochs of up to `samples` samples, numbered from 0, to up to `replicas` replicas: in training and in
     evaluation, in fixed and in varying batches, with and without a length. The plugin may pass on a case, by returning
     `None`, or refuse it with a `PipelineError`, but not all of them. No process is started.
     """
@@ -27,7 +27,7 @@ def check_sampler(plugin: object, *, samples: int = 25, replicas: int = 4) -> No
         except Exception as error:
             error.add_note(f"in {case}")
             raise
-    _require(answered > 0, f"{type(plugin).__name__} dealt no epoch at all; have harness_batch_sampler return shares")
+    _require(answered > 0, f"{type(plugin).__name__} sharded no epoch at all; have harness_batch_sampler return shares")
 
 
 def _batches(count: int, batch_size: int | None) -> list[list[int]]:
@@ -58,23 +58,23 @@ class _Case:
 
     def check(self, hooks: Hooks) -> bool:
         """Whether the plugin answered."""
-        answers = [self._deal(hooks, rank) for rank in range(self.size)]
-        again = [self._deal(hooks, rank) for rank in reversed(range(self.size))]
+        answers = [self._shard(hooks, rank) for rank in range(self.size)]
+        again = [self._shard(hooks, rank) for rank in reversed(range(self.size))]
         _require(answers == again[::-1], "a second call gave other shares; the hook must be pure")
-        dealt = [shares for shares in answers if shares is not None]
-        if not dealt:
+        by_replica = [shares for shares in answers if shares is not None]
+        if not by_replica:
             return False
-        _require(len(dealt) == self.size, "only some replicas got an answer")
-        counts = [len(shares) for shares in dealt]
+        _require(len(by_replica) == self.size, "only some replicas got an answer")
+        counts = [len(shares) for shares in by_replica]
         _require(len(set(counts)) == 1, f"the replicas got {counts} shares; give an empty one where there is nothing")
         epoch = Counter(index for batch in self.batches for index in batch)
-        for shares in zip(*dealt, strict=True):
+        for shares in zip(*by_replica, strict=True):
             _require(all(set(share.indices) <= epoch.keys() for share in shares), f"{shares} hold unknown samples")
             _require(all(0 <= share.real <= len(share.indices) for share in shares), f"`real` is wrong in {shares}")
             *starts, total = accumulate((share.real for share in shares), initial=0)
             _require([share.start for share in shares] == starts, f"`start` should be {starts} in {shares}")
             _require(all(share.total == total for share in shares), f"`total` should be {total} in {shares}")
-        real = Counter(index for shares in dealt for share in shares for index in share.indices[: share.real])
+        real = Counter(index for shares in by_replica for share in shares for index in share.indices[: share.real])
         _require(
             self.training or real == epoch,
             f"evaluation must count each sample once, but misses {list(epoch - real)} and repeats {list(real - epoch)}",
@@ -82,7 +82,7 @@ class _Case:
         _require(real <= epoch, f"training repeats {list(real - epoch)} as real; mark what is repeated as padding")
         return True
 
-    def _deal(self, hooks: Hooks, rank: int) -> list[Share] | None:
+    def _shard(self, hooks: Hooks, rank: int) -> list[Share] | None:
         given = copy.deepcopy(self.batches)
         try:
             answer = hooks.harness_batch_sampler(

@@ -4,6 +4,7 @@ import random
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,23 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from harness.distributed.world import World
-from harness.internals.strategy import BFloat16Mixed, MeshStrategy
-from harness.internals.trainer import StageTrainer
+from harness.errors import PipelineError
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
-from harness.pipeline import PipelineError, Stage, Target
-from harness.pipeline.target import build
-from harness.training import experiments, loggers
-from harness.training.checkpoints.keeper import Checkpoints
+from harness.pipeline import Stage, Target
+from harness.pipeline.arguments.target import build
+from harness.training.checkpoints.checkpointer import Checkpointer
+from harness.training.checkpoints.restorer import Restorer
 from harness.training.context import Context
-from harness.training.feeding.dealt import Dealing
-from harness.training.feeding.feeds import Feeds
-from harness.training.predictions import SavePredictions
-from harness.training.progress import StageProgress, quietly
+from harness.training.data.sharded import BatchSharding
+from harness.training.data.stage_data import StageData
+from harness.training.lightning.quiet import quietly
+from harness.training.lightning.strategy import BFloat16Mixed, MeshStrategy
+from harness.training.lightning.trainer import StageTrainer
+from harness.training.prepare import prepare_model
+from harness.training.reporting import experiments, loggers
+from harness.training.reporting.predictions import SavePredictions
+from harness.training.reporting.progress import StageProgress
 from harness.training.stopping import Stopped, StopRequest
 
 _NOISE = (
@@ -66,16 +71,18 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
     context = Context(stage, folder, world.groups(layout), plugins, hooks)
     reloads = bool(stage.trainer.get("reload_dataloaders_every_n_epochs"))
     replicas = len(stands_for["dp"][0]) if stands_for else 1
-    dealing = Dealing(stage.trainer.get("use_distributed_sampler", True), not reloads, replicas)
-    strategy = MeshStrategy(context, world, layout, Feeds(context, world, dealing))
-    checkpoints = Checkpoints(context, world, strategy)
+    sharding = BatchSharding(stage.trainer.get("use_distributed_sampler", True), not reloads, replicas)
+    strategy = MeshStrategy(context, world, layout, StageData(context, world, sharding))
+    restorer = Restorer(context, world)
+    checkpointer = Checkpointer(context, world, restorer.metrics_file)
+    strategy.prepare = partial(prepare_model, restorer=restorer, checkpointer=checkpointer)
     earlier_run = experiments.current_run()
     model = build_model(stage)
     data = stage.data.build() if stage.data else None
     with warnings.catch_warnings():
         for pattern in _NOISE:
             warnings.filterwarnings("ignore", pattern)
-        trainer = _build_trainer(strategy, checkpoints, stop)
+        trainer = _build_trainer(strategy, restorer, checkpointer, stop)
         options = {"return_predictions": False} if stage.action == "predict" else {}
         getattr(trainer, stage.action)(model, datamodule=data, **options)
     stop.deferred = False
@@ -83,18 +90,19 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
     experiments.finish_stage(trainer.loggers, earlier_run)
 
 
-def _build_trainer(strategy: MeshStrategy, checkpoints: Checkpoints, stop: StopRequest) -> StageTrainer:
-    context, world, resumed = strategy.context, strategy.world, checkpoints.manifest
+def _build_trainer(
+    strategy: MeshStrategy, restorer: Restorer, checkpointer: Checkpointer, stop: StopRequest
+) -> StageTrainer:
+    context, world = strategy.context, strategy.world
+    resumed_at = restorer.manifest.logged_step if restorer.manifest else None
     settings = dict(context.stage.trainer)
-    users_loggers = loggers.users_loggers(settings.pop("logger", None), context.folder, resumed)
-    metrics_file = checkpoints.metrics_file
+    users_loggers = loggers.users_loggers(settings.pop("logger", None), context.folder, resumed_at)
+    metrics_file = restorer.metrics_file
     arguments = build(settings)
     users = _listed(arguments.pop("callbacks", None))
     aware: list[Callback] = [_Sentinel(world, context.folder)]
-    for name, offer in context.hook.each("harness_callbacks").items():
-        aware += _listed(offer())
-        if not all(isinstance(callback, Callback) for callback in aware):
-            raise PipelineError("harness_callbacks must return a list of Callback instances", key=f"plugins.{name}")
+    for offered in context.hook.reviewed("harness_callbacks", _checked_callbacks):
+        aware += offered
     if arguments.get("enable_progress_bar") is not False and not any(isinstance(each, ProgressBar) for each in users):
         aware.append(StageProgress(context.stage.name))
     if context.stage.action == "predict":
@@ -111,7 +119,7 @@ def _build_trainer(strategy: MeshStrategy, checkpoints: Checkpoints, stop: StopR
         trainer = StageTrainer(
             strategy,
             stop,
-            checkpoints,
+            checkpointer,
             aware,
             accelerator=world.device.type,
             devices=1,
@@ -124,8 +132,17 @@ def _build_trainer(strategy: MeshStrategy, checkpoints: Checkpoints, stop: StopR
     return trainer
 
 
+def _checked_callbacks(plugin: str, answer: object) -> list[Callback]:
+    callbacks = _listed(answer)
+    if not all(isinstance(callback, Callback) for callback in callbacks):
+        raise PipelineError("harness_callbacks must return a list of Callback instances")
+    return callbacks
+
+
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Sequence) else [value]
 
 
 class _Sentinel(Callback):

@@ -26,7 +26,7 @@ def cost(context):
     clock = time.pthread_getcpuclockid(watchdog.ident)
 
     def checked():
-        group._signatures.restart("step")
+        group._checker.restart("step")
         for _ in range(CALLS):
             group.all_reduce(tensor)
 

@@ -20,7 +20,7 @@ from torch.distributed import TCPStore
 from harness.compat import system
 from harness.distributed.guard import Guard, waits
 from harness.distributed.guard.board import Address, Alarm, Board, Status, poll_interval
-from harness.distributed.guard.signatures import Call
+from harness.distributed.guard.calls import Call
 from harness.distributed.guard.stacks import Line
 from harness.distributed.guard.watchdog import TICK
 from harness.launch import postmortem

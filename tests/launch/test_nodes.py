@@ -1,9 +1,11 @@
 """Two nodes of two ranks, under each launcher, end with the weights of one node of four."""
 
+import atexit
 import os
 import signal
 import socket
 import sys
+import time
 from importlib.util import find_spec
 from multiprocessing import get_context
 
@@ -28,6 +30,7 @@ from tests.launch.nodes import (
     started,
     witnessed,
 )
+from tests.models import Net
 from tests.support import Command, assert_same_weights, free_port, run_ok, target, wait_until
 
 NODES = [[0, 1], [0, 1], [2, 3], [2, 3]]
@@ -115,6 +118,18 @@ def test_hosts_tell_the_nodes_when_every_local_rank_is_zero(tmp_path, one_node, 
 def test_a_group_that_crosses_nodes_gets_a_warning(tmp_path):
     first, _ = finished(job(tmp_path, devices=1, plugins={"mesh": {"sp": 2}}), lightning())
     assert "warning: sp groups span nodes" in first
+
+
+class SlowToExit(Net):
+    """Rank 0 closes its files, and with them the pipe that its launcher waits on, well before its process ends."""
+
+    def on_fit_start(self):
+        if self.global_rank == 0:
+            atexit.register(lambda: (os.closerange(3, 1000), time.sleep(2), os._exit(0)))
+
+
+def test_a_rank_that_is_slow_to_exit_does_not_speed_up_its_launchers_clock(tmp_path):
+    finished(job(tmp_path, devices=1, model=target(SlowToExit), guard={"timeout": 5}), lightning())
 
 
 def torchrun(node, port, path, log):

@@ -7,8 +7,9 @@ from importlib import metadata
 import pytest
 import torch
 
-from harness.launch import cluster, planning
-from harness.launch.versions import versions
+from harness.commands import planning
+from harness.commands.run.packages import versions
+from harness.launch import cluster
 from harness.pipeline import PipelineError
 from tests.launch.nodes import ending, finished, job, lightning, outputs, rendezvous, srun, started
 from tests.support import Command, harness_cli
@@ -39,7 +40,7 @@ def test_nodes_with_other_pipelines_are_refused(tmp_path, override, difference):
 
 
 def test_a_difference_is_reported_without_waiting_for_nodes_that_only_one_side_expects(tmp_path, monkeypatch):
-    monkeypatch.setattr("harness.launch.meeting._GRACE", 1)
+    monkeypatch.setattr("harness.launch.rendezvous._GRACE", 1)
     path = job(tmp_path, guard={"setup_timeout": 3600})
     assert "num_nodes: 3 on ranks 0, 1; 2 on ranks 2, 3" in differing([path, "trainer.num_nodes=3"], [path])
 

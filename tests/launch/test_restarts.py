@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.launch import folder
+from harness.commands.run import run_folder
 
 
 def attempt(run, monkeypatch, agents=(), **environment):
@@ -10,9 +10,9 @@ def attempt(run, monkeypatch, agents=(), **environment):
     with monkeypatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, str(value))
-        with folder.claim(run, True, set(agents)):
-            continued = (run / folder.RUN_RECORD).exists()
-            (run / folder.RUN_RECORD).touch()
+        with run_folder.claim(run, True, set(agents)):
+            continued = (run / run_folder.RUN_RECORD).exists()
+            (run / run_folder.RUN_RECORD).touch()
     return continued
 
 
@@ -37,5 +37,5 @@ def test_a_second_command_in_one_slurm_job_starts_anew(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("count", ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"])
 def test_a_restart_continues_a_folder_of_format_1(tmp_path, monkeypatch, count):
-    (tmp_path / folder.RUN_RECORD).touch()
+    (tmp_path / run_folder.RUN_RECORD).touch()
     assert attempt(tmp_path, monkeypatch, "a", **{count: 1})

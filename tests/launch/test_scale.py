@@ -68,7 +68,7 @@ def test_changing_shapes_leave_no_keys_behind():
         group, keys = context.groups["world"], []
         for size in range(1, 41):
             group.all_reduce(torch.ones(size))
-            keys.append(group._signatures._board.store.num_keys())
+            keys.append(group._checker._board.store.num_keys())
         return keys
 
     keys, _, _ = run_ranks(work, 3)

@@ -36,7 +36,9 @@ def load(write):
         overrides = [override.replace("zoo.", "tests.pipeline.zoo.") for override in overrides]
         loaded = pipeline.load(source, overrides, find_plugin=zoo.find_plugin, **options)
         Path("again.yaml").write_text(loaded.text)
-        again = pipeline.load("again.yaml", find_plugin=zoo.find_plugin, **options)
+        again = pipeline.load(
+            "again.yaml", find_plugin=zoo.find_plugin, **{"import_paths": loaded.import_paths, **options}
+        )
         assert again.stages == loaded.stages
         assert (again.name, again.output_dir, again.devices) == (loaded.name, loaded.output_dir, loaded.devices)
         return loaded

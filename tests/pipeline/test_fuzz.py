@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness.pipeline import PipelineError, load
-from harness.pipeline.signatures import signature
+from harness.pipeline.arguments.signatures import signature
 from tests.pipeline import zoo
 
 fuzz = settings(

@@ -53,7 +53,7 @@ def test_a_wrong_value_is_blamed_where_it_was_set(refuse):
         ("${model}", "go in a circle"),
         ("${seed", "never closed"),
         ("${}", "must hold a key"),
-        ("${now:%H}", "not supported"),
+        ("${nwo:%H}", "there is no resolver 'nwo'"),
         ("${oc.env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE is not set"),
         ("a${trainer}", "a mapping cannot be part of a text"),
     ],

@@ -4,7 +4,7 @@ import pytest
 from lightning.pytorch.callbacks import Timer
 
 from harness import pipeline
-from harness.pipeline import sources
+from harness.pipeline.document import sources
 from tests.pipeline import zoo
 
 BASE = """

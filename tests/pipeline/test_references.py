@@ -8,22 +8,13 @@ import pytest
 from lightning.pytorch import Trainer
 
 import harness
-from harness import hookspecs
-from harness.manager import find_plugin
-from harness.pipeline import (
-    CheckpointSettings,
-    GuardSettings,
-    bundled,
-    interpolation,
-    nodes,
-    problems,
-    reader,
-    sources,
-    staging,
-)
-from harness.pipeline.annotations import alternatives, choices, is_group, kind
-from harness.pipeline.scalars import Plain, guess
-from harness.pipeline.signatures import signature
+from harness import errors, hookspecs
+from harness.discovery import find_plugin
+from harness.pipeline import CheckpointSettings, GuardSettings, bundled, staging
+from harness.pipeline.arguments.annotations import alternatives, choices, is_group, kind
+from harness.pipeline.arguments.signatures import signature
+from harness.pipeline.document import interpolation, nodes, reader, sources
+from harness.pipeline.document.scalars import Plain, guess
 from harness.pipeline.trainer import RUN_KEYS, trainer_signature
 from harness_plugins import video
 from harness_plugins.distvae import SplitVAE
@@ -141,7 +132,7 @@ def test_the_limits_of_a_pipeline():
     stated = re.findall(r"\d[\d,]*", " ".join(row[1] for row in table("pipelines.md", "limit")))
     assert [int(number.replace(",", "")) for number in stated] == [
         *(reader.MAX_BYTES, sources.MAX_FILES, nodes.MAX_DEPTH, nodes.MAX_VALUES, nodes.MAX_CHARACTERS),
-        *(interpolation.MAX_CHAIN, staging.MAX_STAGES, staging.MAX_VALUES_IN_STAGES, problems.MAX_PROBLEMS),
+        *(interpolation.MAX_CHAIN, staging.MAX_STAGES, staging.MAX_VALUES_IN_STAGES, errors.MAX_PROBLEMS),
     ]
 
 

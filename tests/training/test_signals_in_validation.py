@@ -1,6 +1,7 @@
 """A signal does not wait for a validation, and the run still continues to the same weights and metrics."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import MeanMetric
 
 import harness
 from tests.models import Data, Net, Points, Trace, read_trace
@@ -22,6 +24,16 @@ class Learner(Net):
     def __init__(self):
         super().__init__(dropout=0.1)
         self.register_buffer("validated", torch.zeros(()))
+        self.train_error = MeanMetric()
+
+    def on_train_epoch_start(self):
+        self.log("validated_before", self.validated.clone())
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.train_error.update(loss)
+        self.log("train_error", self.train_error, on_step=False, on_epoch=True)
+        return loss
 
     def validation_step(self, batch, batch_idx):
         self.validated += 1
@@ -97,7 +109,7 @@ CASES = {
     "case", [pytest.param(name, marks=[pytest.mark.compat] * ("an epoch" in name)) for name in CASES]
 )
 def test_a_signal_ends_a_validation_at_once_and_the_run_continues_exactly(tmp_path, monkeypatch, case):
-    monkeypatch.setattr("harness.training.checkpoints.keeper._is_brief", lambda *_: False)
+    monkeypatch.setattr("harness.training.checkpoints.checkpointer._is_reserve_needless", lambda *_: False)
     limits, validation, saved_step = CASES[case]
 
     def job(folder, *more):
@@ -130,6 +142,33 @@ class CountsSaves(Net):
         print(f"copied at step {self.global_step}")
 
 
-def test_once_a_validation_has_proved_brief_no_copy_is_made_for_the_next(tmp_path):
-    output = run_ok(pipeline(tmp_path, 1, model=target(CountsSaves), trainer={"max_epochs": 3}))
-    assert [line for line in output.splitlines() if "copied" in line] == ["copied at step 12", "copied at step 36"]
+def test_copies_stop_where_validations_are_brief_and_frequent(tmp_path):
+    trainer = {"max_epochs": 1, "val_check_interval": 1}
+    copies = re.findall(
+        r"copied at step (\d+)", run_ok(pipeline(tmp_path, 1, model=target(CountsSaves), trainer=trainer))
+    )
+    assert copies[0] == "1"
+    assert len(copies) < 8  # of 12 validations and the final checkpoint
+
+
+class RunningMean(Net):
+    """Optimizes by hand, with a buffer that follows its own rank's batches and feeds back into the loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.register_buffer("mean", torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        self.mean.lerp_(batch["y"].mean(), 0.5)
+        self.optimizers().zero_grad()
+        self.manual_backward(self.errors(batch).mean() * (2 + self.mean.item()))
+        self.optimizers().step()
+
+
+def test_buffers_resume_exactly_under_manual_optimization(tmp_path):
+    run_ok(pipeline(tmp_path / "straight", model=target(RunningMean), trainer={"max_steps": 5}))
+    path = pipeline(tmp_path / "stopped", model=target(RunningMean), trainer={"max_steps": 5})
+    run_ok(path, "trainer.max_steps=2")
+    run_ok(path)
+    assert_same_weights(tmp_path / "straight/run", tmp_path / "stopped/run")

@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch.distributed import DistError
 
+from harness.commands import planning
 from harness.commands.doctor import machine, network, storage
 from harness.commands.doctor.findings import Finding
-from harness.distributed.guard import RunError
+from harness.commands.run.packages import versions
+from harness.errors import PipelineError, RunError
 from harness.launch import cluster as clusters
-from harness.launch import planning
-from harness.launch.meeting import Meeting
 from harness.launch.output import to_terminal
 from harness.launch.rank import Job
+from harness.launch.rendezvous import Rendezvous
 from harness.launch.supervisor import Supervisor
-from harness.launch.versions import versions
-from harness.pipeline import GuardSettings, Pipeline, PipelineError
+from harness.pipeline import GuardSettings, Pipeline
 
 _GUARD = GuardSettings(timeout=15, setup_timeout=30)
 
@@ -48,13 +48,13 @@ def examine(source: str | None, overrides: Sequence[str]) -> Diagnosis:
             cluster = clusters.detect(pipeline)
             facts = {f"version of {name}": each for name, each in versions(pipeline).items()}
             facts |= {"output_dir": str(pipeline.output_dir), "ranks": str(cluster.world_size)}
-            meeting = held.enter_context(Meeting(cluster, _GUARD.setup_timeout, facts))
-            findings = _check_nodes(findings, pipeline.output_dir, meeting, held)
+            rendezvous = held.enter_context(Rendezvous(cluster, _GUARD.setup_timeout, facts))
+            findings = _check_nodes(findings, pipeline.output_dir, rendezvous, held)
         except (PipelineError, RunError, DistError) as error:
             if all(finding.state != "fatal" or finding.check != "open files" for finding in findings):
                 findings.append(_failed_start(error))
             return Diagnosis(findings)
-        return Diagnosis(findings + _check_ranks(pipeline, meeting), echo=not cluster.leads)
+        return Diagnosis(findings + _check_ranks(pipeline, rendezvous), echo=not cluster.leads)
 
 
 def _stand_in() -> dict[str, Any]:
@@ -74,33 +74,35 @@ def _failed_start(error: Exception) -> Finding:
     return Finding("start-up", "fatal", cause, remedy)
 
 
-def _check_nodes(own: list[Finding], run_folder: Path, meeting: Meeting, held: ExitStack) -> list[Finding]:
+def _check_nodes(own: list[Finding], run_folder: Path, rendezvous: Rendezvous, held: ExitStack) -> list[Finding]:
     """Add the checks of the file system to this launcher's findings, and merge those of all nodes."""
-    cluster, places = meeting.cluster, meeting.places
-    scratch = storage.scratch_folder(run_folder, meeting.address.prefix)
-    of_first_node = _decode(meeting.decide(lambda: list(map(asdict, storage.check_first(scratch, held)))))
+    cluster, places = rendezvous.cluster, rendezvous.places
+    scratch = storage.scratch_folder(run_folder, rendezvous.address.prefix)
+    of_first_node = _decode(rendezvous.decide(lambda: list(map(asdict, storage.check_first(scratch, held)))))
     firsts = [rank for rank in range(0, cluster.world_size, len(cluster.ranks)) if places[rank].local_rank == 0]
     if cluster.ranks.start in firsts:  # one launcher speaks for each node
         if not cluster.leads and of_first_node[0].state == "ok":
             own = own + storage.check_other(scratch)
-        meeting.board.store.set(f"doctor/{cluster.ranks.start}", json.dumps(list(map(asdict, own))))
+        rendezvous.board.store.set(f"doctor/{cluster.ranks.start}", json.dumps(list(map(asdict, own))))
 
     def merge() -> list[dict[str, Any]]:
         nodes: dict[Finding, list[str]] = {}
-        for rank, text in zip(firsts, meeting.board.read_all([f"doctor/{rank}" for rank in firsts]), strict=True):
+        for rank, text in zip(firsts, rendezvous.board.read_all([f"doctor/{rank}" for rank in firsts]), strict=True):
             for finding in _decode(json.loads(text)):
                 nodes.setdefault(finding, []).append(f"{places[rank].node} ({places[rank].host})")
         merged = [replace(each, nodes=tuple(on) if len(on) < len(firsts) else ()) for each, on in nodes.items()]
         return list(map(asdict, merged))
 
-    return _decode(meeting.decide(merge)) + of_first_node
+    return _decode(rendezvous.decide(merge)) + of_first_node
 
 
-def _check_ranks(pipeline: Pipeline, meeting: Meeting) -> list[Finding]:
-    cluster, logs = meeting.cluster, Path(tempfile.mkdtemp(prefix="harness-doctor-"))
+def _check_ranks(pipeline: Pipeline, rendezvous: Rendezvous) -> list[Finding]:
+    cluster, logs = rendezvous.cluster, Path(tempfile.mkdtemp(prefix="harness-doctor-"))
     gpus = clusters.gpus(pipeline, cluster)
-    job = Job(network.check_network, meeting.address, meeting.places, _GUARD, logs, cluster.on_loopback, gpus, True)
-    outcome = Supervisor(job, meeting).run()
+    job = Job(
+        network.check_network, rendezvous.address, rendezvous.places, _GUARD, logs, cluster.on_loopback, gpus, True
+    )
+    outcome = Supervisor(job, rendezvous).run()
     if outcome.status:  # the logs stay, since the report points to them
         remedy = (
             "set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that joins the nodes, and open its ports"
@@ -109,7 +111,7 @@ def _check_ranks(pipeline: Pipeline, meeting: Meeting) -> list[Finding]:
             remedy = "see the logs, and run this again with NCCL_DEBUG=INFO if the ranks use GPUs"
         return [Finding("all-reduce", "fatal", outcome.report, remedy)]
     shutil.rmtree(logs)
-    return _decode(json.loads(meeting.board.store.get(network.RESULT_KEY))) if cluster.leads else []
+    return _decode(json.loads(rendezvous.board.store.get(network.RESULT_KEY))) if cluster.leads else []
 
 
 def _decode(rows: list[dict[str, Any]]) -> list[Finding]:

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from harness.commands.doctor.findings import Finding, size_text
 from harness.compat import system, versions
 from harness.launch.limits import OPEN_FILES_REMEDY, open_files_needed
-from harness.manager import DISTRIBUTION
+from harness.pipeline.imports import DISTRIBUTION
 
 _SHARED_MEMORY = Path("/dev/shm")
 _ENOUGH_SHARED_MEMORY = 2**30

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from harness.commands.doctor.findings import Finding, size_text
-from harness.distributed.guard import RunError
 from harness.distributed.world import World
+from harness.errors import RunError
 from harness.layout import name_ranks
 from harness.training.stopping import StopRequest
 

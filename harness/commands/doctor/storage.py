@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness.commands.doctor.findings import Finding, size_text
-from harness.training.checkpoints.folder import flush
+from harness.training.files import flush
 
 _TOO_LITTLE_SPACE, _LITTLE_SPACE = 2**27, 10 * 2**30
 _SHARING_PATIENCE = 10.0

@@ -18,7 +18,7 @@ from torch.distributed import distributed_c10d
 
 from harness.compat import recorder
 from harness.distributed.guard import stacks
-from harness.distributed.guard.signatures import Signatures
+from harness.distributed.guard.calls import CallChecker
 from harness.distributed.guard.stacks import Line
 
 BACKGROUND = "checkpoint writer"
@@ -30,7 +30,7 @@ _TORCHS_COLLECTIVES = (distributed_c10d.__file__, torch.distributed.utils.__file
 log = logging.getLogger(__name__)
 
 
-class Position(NamedTuple):
+class Location(NamedTuple):
     """The fields of a `Status` that say where a rank stands."""
 
     stack: list[Line]
@@ -113,7 +113,7 @@ class Waits:
             )
 
 
-def locate(frames: Sequence[FrameType], pending: Sequence[recorder.Pending]) -> Position:
+def locate(frames: Sequence[FrameType], pending: Sequence[recorder.Pending]) -> Location:
     """Where a rank stands, given `Waits.frames` and what the recorder shows to be unfinished."""
     stack = _joined(frames)
     pending = [each for each in pending if each.purpose != BACKGROUND]
@@ -123,13 +123,13 @@ def locate(frames: Sequence[FrameType], pending: Sequence[recorder.Pending]) -> 
         first = (running or on_gpu)[0]
         issued_at = stacks.within_rank(map(Line._make, first.stack)) or stack
         described = _describe(first, issued_at)
-        return Position(issued_at, waits_in=described) if running else Position(issued_at, gpu_behind=described)
+        return Location(issued_at, waits_in=described) if running else Location(issued_at, gpu_behind=described)
     for frame in frames:
         if is_collective(frame) and (call := _blocking_call(frame)):
-            return Position(stack, call)
+            return Location(stack, call)
     if pending:
-        return Position(stack, _describe(pending[0], stack))
-    return Position(stack, "a send or a receive" if any(map(is_collective, frames)) else None)
+        return Location(stack, _describe(pending[0], stack))
+    return Location(stack, "a send or a receive" if any(map(is_collective, frames)) else None)
 
 
 def is_collective(frame: FrameType) -> bool:
@@ -162,8 +162,8 @@ def _blocking_call(innermost: FrameType) -> str | None:
     frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     for frame in frames:
         if "__group_call__" in frame.f_globals:
-            checked = getattr(frame.f_locals.get("self"), "_signatures", None)
-            if isinstance(checked, Signatures) and checked.latest:
+            checked = getattr(frame.f_locals.get("self"), "_checker", None)
+            if isinstance(checked, CallChecker) and checked.latest:
                 return str(checked.latest)
     if raw := [frame for frame in frames if frame.f_code.co_filename in _TORCHS_COLLECTIVES]:
         return f"torch.distributed.{raw[-1].f_code.co_name}"

@@ -19,8 +19,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 from harness.compat import recorder
 from harness.distributed.guard import stacks, waits
 from harness.distributed.guard.board import Address, Alarm, Board, Kind, Status, poll_interval
-from harness.distributed.guard.signatures import Mismatch, Signatures
-from harness.pipeline import GuardSettings, PipelineError
+from harness.distributed.guard.calls import CallChecker, Mismatch
+from harness.errors import PipelineError, RunError
+from harness.pipeline import GuardSettings
 
 TICK = 0.5
 RECORDER_FOLDER = "flight-recorder"
@@ -31,10 +32,6 @@ _BROKEN_CONNECTION = re.compile(
 )
 
 log = logging.getLogger(__name__)
-
-
-class RunError(RuntimeError):
-    """A failure whose message says it all, so that no stack is shown."""
 
 
 class Guard:
@@ -59,7 +56,7 @@ class Guard:
         self._blocking = address.connect(settings.setup_timeout)
         self._ticks_a_poll = round(poll_interval(world_size, TICK) / TICK)
         self._log_file, self._recorder_folder = log_file, logs / RECORDER_FOLDER
-        self._groups: list[Signatures] = []
+        self._groups: list[CallChecker] = []
         self._waits = waits.Waits(threading.get_ident())
         self._reported, self._reporting = False, threading.Lock()
         self._recorded, self._recording = False, threading.Lock()
@@ -70,8 +67,8 @@ class Guard:
             stale.unlink(missing_ok=True)
         threading.Thread(target=self._run, name="harness-guard", daemon=True).start()
 
-    def watch_group(self, name: str, ranks: tuple[int, ...]) -> Signatures:
-        self._groups.append(Signatures(self.board, self._blocking, name, ranks, self.rank))
+    def watch_group(self, name: str, ranks: tuple[int, ...]) -> CallChecker:
+        self._groups.append(CallChecker(self.board, self._blocking, name, ranks, self.rank))
         return self._groups[-1]
 
     def check_recorder(self) -> None:
@@ -104,7 +101,7 @@ class Guard:
             traceback.print_exception(error, file=self._log_file)
             self._log_file.flush()
             kind, text, stack = _classify(error)
-            self.board.post(self._status(waits.Position(stack), final=True))
+            self.board.post(self._status(waits.Location(stack), final=True))
             self.board.store.set(f"raised/{self.rank}", "")
             self.board.raise_alarm(Alarm(kind, self.rank, text, stack, self.step))
         if kind != "mistake":
@@ -113,7 +110,7 @@ class Guard:
     def poll(self, tick: int) -> str:
         """The watchdog's whole traffic with the store. Returns the kind of the job's first alarm, if there is one."""
         if not self._reported:  # or this would replace the final status
-            self.board.post(self._status(waits.Position(self._waits.stack()), tick=tick))
+            self.board.post(self._status(waits.Location(self._waits.stack()), tick=tick))
         groups = list(self._groups)
         news = self.board.poll(*(group.question_key for group in groups))
         self.signalled = bool(news.signal)
@@ -173,7 +170,7 @@ class Guard:
             message = "No progress for %g s (%s), though no rank waits for another. Rank %d stands at %s."
             log.warning(message, limit, self.activity, self.rank, where[-1])
 
-    def _status(self, position: waits.Position, *, final: bool = False, tick: int = 0) -> Status:
+    def _status(self, position: waits.Location, *, final: bool = False, tick: int = 0) -> Status:
         return Status(self.rank, self.stage, self.step, self.activity, final=final, tick=tick, **position._asdict())
 
     def _save_recorder(self, dumps: dict[str, recorder.Dump]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.compat.dcp import Piece, SafeReader, pieces
 from harness.distributed.group import Group
-from harness.internals.index import Piece, SafeReader, pieces
 from harness.training import tensors
 from harness.training.checkpoints import folder
 

@@ -1,14 +1,13 @@
 """Checkpoints on disk: their names, their manifests, and whether they are whole."""
 
 import json
-import os
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
-from harness.pipeline import PipelineError
+from harness.errors import PipelineError
+from harness.training.files import write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -22,6 +21,8 @@ PLACEHOLDER = "__tensor__"
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's `manifest.json`, which is written last."""
+
     format: int
     id: str
     step: int
@@ -90,32 +91,3 @@ def damage(checkpoint: Path, part: int = 0, parts: int = 1, *, only: Collection[
         if measure(checkpoint / name) != files.get(name):
             return f"{name} does not match its checksum"
     return None
-
-
-def flush(paths: Iterable[Path]) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=1) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    """Write atomically, so that a kill leaves either the old file or the new one."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    flush([partial])
-    partial.replace(path)
-
-
-def set_aside(path: Path, reason: str = "old") -> Path:
-    """Rename `path` to the first free name like `train.old-1`."""
-    number = 1
-    while (target := path.with_name(f"{path.name}.{reason}-{number}")).exists():
-        number += 1
-    return path.rename(target)

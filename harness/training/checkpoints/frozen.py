@@ -8,9 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from harness.distributed.group import Group
 from harness.training import tensors
-
-Samples = dict[str, list[float]]
-"""A few values of each parameter that is left out, by which a reader tells whether it holds the same one."""
+from harness.training.state import Samples
 
 
 def sample(tensor: Tensor) -> list[float]:
@@ -18,24 +16,31 @@ def sample(tensor: Tensor) -> list[float]:
     return flat[:: max(len(flat) // 8, 1)][:8].float().tolist()
 
 
-def resembles(tensor: Tensor, values: list[float]) -> bool:
-    """To within what a cast to 16 bits changes."""
-    own = sample(tensor)
-    return len(own) == len(values) and torch.allclose(torch.tensor(own), torch.tensor(values), rtol=0.01, atol=1e-6)
+def alike(first: list[float], second: list[float]) -> bool:
+    """Whether two samples agree to within what a cast to 16 bits changes."""
+    return len(first) == len(second) and torch.allclose(torch.tensor(first), torch.tensor(second), rtol=0.01, atol=1e-6)
 
 
-def samples(module: nn.Module) -> Samples:
-    """For the whole, floating-point parameters of each submodule that has no trainable one."""
+def names(module: nn.Module) -> set[str]:
+    """The parameters of each submodule that has no trainable one."""
     frozen = {
         id(parameter)
         for each in module.modules()
         if not any(parameter.requires_grad for parameter in each.parameters())
         for parameter in each.parameters(recurse=False)
-        if parameter.is_floating_point() and not isinstance(parameter, DTensor) and not parameter.is_meta
     }
-    return {
-        name: sample(parameter) for name, parameter in tensors.parameters(module).items() if id(parameter) in frozen
-    }
+    return {name for name, parameter in tensors.parameters(module).items() if id(parameter) in frozen}
+
+
+def sample_parameters(module: nn.Module) -> Samples:
+    """For the floating-point parameters whose values this rank holds whole."""
+    return {name: sample(each) for name, each in tensors.parameters(module).items() if _can_be_sampled(each)}
+
+
+def _can_be_sampled(parameter: nn.Parameter) -> bool:
+    if isinstance(parameter, DTensor) or nn.parameter.is_lazy(parameter) or parameter.is_meta:
+        return False
+    return parameter.is_floating_point() and parameter.layout == torch.strided
 
 
 class Frozen:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
-from harness.internals.index import SafeReader
-from harness.pipeline import PipelineError
+from harness.compat.dcp import SafeReader
+from harness.errors import PipelineError
 from harness.training import tensors
 from harness.training.checkpoints.folder import PLACEHOLDER, STATE, TENSORS, is_placeholder
 

@@ -9,12 +9,13 @@ from typing import Any
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from harness.distributed.group import Group
-from harness.pipeline import PipelineError, Weights
+from harness.errors import PipelineError
+from harness.pipeline import Weights
 from harness.training import tensors
 from harness.training.checkpoints import fetching, folder, frozen, reading
+from harness.training.state import Samples
 
 KEY = "weights_from"
 STAGE_RECORD = "stage.json"
@@ -23,8 +24,10 @@ _ALONE = Group([0], 0)
 
 @dataclass(frozen=True)
 class Loaded:
+    """The weights that a source holds, by their names in a state dict."""
+
     tensors: dict[str, Any]
-    left_out: frozen.Samples
+    left_out: Samples
     """Frozen parameters that the source does not hold."""
 
 
@@ -89,19 +92,36 @@ class Reader:
         return self._with_frozen(loaded, prefix, path, state["harness"]["weights_from"])
 
     def apply(
-        self, module: nn.Module, sources: Iterable[Weights], run_folder: Path, only: Collection[str] | None = None
-    ) -> None:
-        """Load `sources` into `module`: all of their weights, or `only` those of these names."""
+        self,
+        module: nn.Module,
+        sources: Iterable[Weights],
+        run_folder: Path,
+        samples: Samples,
+        only: Collection[str] | None = None,
+    ) -> Samples:
+        """Load `sources` into `module`: all of their weights, or `only` those of these names.
+
+        `samples` are of the module's parameters before. Returns them as they are afterwards.
+        """
         for each in sources:
             try:
                 target = module.get_submodule(each.submodule)
             except AttributeError:
                 children = ", ".join(name for name, _ in module.named_children())
                 raise PipelineError(f"the model has no submodule {each.submodule!r}; it has {children}", KEY) from None
-            wanted = None if only is None else _strip(dict.fromkeys(only), _prefix(each.submodule))
-            if wanted is None or wanted:
-                path = locate(each.source, run_folder)
-                load_into(target, self.read(path, each.pick, each.submodule, wanted), path, partly=only is not None)
+            prefix = _prefix(each.submodule)
+            wanted = None if only is None else _strip(dict.fromkeys(only), prefix)
+            if wanted is not None and not wanted:
+                continue
+            path = locate(each.source, run_folder)
+            loaded = self.read(path, each.pick, each.submodule, wanted)
+            load_into(target, loaded, path, _strip(samples, prefix), partly=only is not None)
+            # A sharded parameter can be sampled only in the source, and a tied one only in the module.
+            in_source = {
+                prefix + key: frozen.sample(value) for key, value in loaded.tensors.items() if prefix + key in samples
+            }
+            samples = samples | in_source | frozen.sample_parameters(module)
+        return samples
 
     def _open(self, path: Path, pick: str) -> dict[str, Any]:
         """What a source holds, before its tensors are read: a file is mapped, and a checkpoint has placeholders."""
@@ -131,7 +151,7 @@ class Reader:
             if wanted := _strip(left_out, _prefix(submodule)):
                 origin = self.read(locate(source, path.parents[2]), pick, submodule, wanted).tensors
                 for key, tensor in origin.items():
-                    if frozen.resembles(tensor, wanted[key]):
+                    if frozen.alike(frozen.sample(tensor), wanted[key]):
                         found[_prefix(submodule) + key] = tensor
                         del left_out[_prefix(submodule) + key]
         return Loaded(loaded.tensors | _strip(found, prefix), _strip(left_out, prefix))
@@ -163,13 +183,14 @@ def _best(path: Path, callbacks: Mapping[str, Any]) -> Path:
     raise PipelineError(f"{path} names no best weights; train with a ModelCheckpoint that has a `monitor`", KEY)
 
 
-def load_into(module: nn.Module, loaded: Loaded, path: Path, *, partly: bool = False) -> None:
-    own = module.state_dict()
-    check_fit(own, loaded, path, strict=not partly and getattr(module, "strict_loading", True))
+def load_into(module: nn.Module, loaded: Loaded, path: Path, samples: Samples, *, partly: bool = False) -> None:
+    """Refuse weights that do not fit `module`, and load them otherwise. `samples` are of its parameters."""
+    _check_fit(module.state_dict(), loaded, path, strict=not partly and getattr(module, "strict_loading", True))
+    check_left_out(loaded.left_out, samples, path)
     module.load_state_dict(tensors.shard_by_name(loaded.tensors, module), strict=False)
 
 
-def check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bool) -> None:
+def _check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bool) -> None:
     theirs = loaded.tensors
     both = [key for key in own if isinstance(own[key], Tensor) and isinstance(theirs.get(key), Tensor)]
     both = [key for key in both if not nn.parameter.is_lazy(own[key])]
@@ -186,8 +207,11 @@ def check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: boo
         raise PipelineError(
             f"{path} does not fit the model: {'; '.join(found)}. Use the same model, or map submodules to sources", KEY
         )
-    whole = {key: own[key] for key in loaded.left_out if key in own and not isinstance(own[key], DTensor)}
-    if other := [key for key, tensor in whole.items() if not frozen.resembles(tensor, loaded.left_out[key])]:
+
+
+def check_left_out(left_out: Samples, own: Samples, path: Path) -> None:
+    """Refuse a model whose values are not those that the checkpoint at `path` left out for being frozen."""
+    if other := [key for key, values in left_out.items() if key in own and not frozen.alike(own[key], values)]:
         raise PipelineError(
             f"{path} leaves out the frozen {_some(other)}, and this model has other values for them; build it as that "
             "stage did (the same seed and pretrained files), or train with `checkpoint.save_frozen: true`",

@@ -20,13 +20,14 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from harness.distributed.guard import RunError
 from harness.distributed.guard.board import Alarm
 from harness.distributed.guard.waits import BACKGROUND
 from harness.distributed.world import World
-from harness.pipeline import CheckpointSettings, PipelineError
+from harness.errors import PipelineError, RunError
+from harness.pipeline import CheckpointSettings
 from harness.training import tensors
 from harness.training.checkpoints import folder, reading
+from harness.training.files import flush
 from harness.training.stopping import Stopped
 
 _SMALL = 64
@@ -67,8 +68,8 @@ class Writer:
         partial = final.with_suffix(".partial")
         with self._explaining(partial):
             if self._world.rank == 0:
-                if partial.exists():
-                    shutil.rmtree(partial)
+                if partial.exists():  # out of the way first, since NFS may refuse to remove it
+                    partial.rename(final.with_suffix(f".{manifest.id}.old.partial"))
                 for leftover in final.parent.glob("step-*.partial"):
                     _remove(leftover)
                 partial.mkdir(parents=True)
@@ -173,7 +174,7 @@ class Writer:
         listing = [sorted(path for path in partial.rglob("*") if path.is_file()) if rank == 0 else []]
         dist.broadcast_object_list(listing, group=self._group, group_src=0)
         mine = listing[0][rank::size]
-        folder.flush(mine)
+        flush(mine)
         measured: list[Any] = [None] * size
         dist.all_gather_object(measured, {str(p.relative_to(partial)): folder.measure(p) for p in mine}, self._group)
         if rank == 0:
@@ -182,7 +183,7 @@ class Writer:
             # The step may not have advanced: its validation was left, or the module has no optimizer.
             replaced = [final.rename(final.with_suffix(f".{manifest.id}.partial"))] if final.exists() else []
             partial.rename(final)
-            folder.flush([final, final.parent])
+            flush([final, final.parent])
             for old in replaced + folder.listed(self._folder)[: -self._settings.keep]:
                 _remove(old)
 

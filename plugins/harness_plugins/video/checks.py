@@ -33,13 +33,13 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
         raise harness.PipelineError(message, key="model.rollout.given")
 
 
-def check_files(stage: harness.Stage, folder: Path) -> str | None:
+def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> str | None:
     if builds(stage.model, WithEncoders):
         stage.model.build().sources.pin()
     if builds(stage.model, VideoDiffusion):
         module: VideoDiffusion = stage.model.build()
-        # Again, since `plan` may not have had the configs. This hook is not told the layout.
-        check_sizes(stage, module, module.geometry, stage.settings.get("plugins.mesh.sp") or 1)
+        # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
+        check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
         if module.longlive is not None and not module.longlive.expanduser().is_file():
             raise harness.PipelineError(
                 f"there is no {module.longlive}; name LongLive's model.pt", key="model.longlive"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import harness
 from harness_plugins.gather_buffer import GatherBuffer
+from harness_plugins.shard_padding import ShardPadding
 from harness_plugins.video.checks import builds, check_sizes, videos_section
 from harness_plugins.video.data import VideoData
 from harness_plugins.video.module import VideoDiffusion
@@ -33,7 +34,8 @@ def plan(stage: harness.Stage, layout: harness.Layout, plugins: Mapping[str, obj
     buffer = next((plugin for plugin in plugins.values() if isinstance(plugin, GatherBuffer)), None)
     if buffer is None:
         return [*lines, "errors are not recycled, since the gather_buffer plugin is off"]
-    replicas = 1 if stage.settings.get("plugins.shard_padding.split") else len(layout["dp"][0])
+    splits_batches = any(isinstance(plugin, ShardPadding) and plugin.split for plugin in plugins.values())
+    replicas = 1 if splits_batches else len(layout["dp"][0])
     samples = data.batch_size * replicas * stage.trainer.get("accumulate_grad_batches", 1)
     return lines + buffer.plan(
         stage, layout, plugins, error_blocks(shape, blocks, samples, stage.trainer.get("precision"))

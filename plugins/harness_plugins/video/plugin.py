@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import pluggy
 from lightning.pytorch import Callback, LightningModule
 
 import harness
+from harness_plugins.video import hookspecs
 from harness_plugins.video.checks import check_files
 from harness_plugins.video.export import export
 from harness_plugins.video.module import VideoDiffusion
@@ -24,12 +26,16 @@ class Video:
         self.merge_lora = merge_lora
 
     @harness.hookimpl
+    def harness_add_hooks(self, manager: pluggy.PluginManager) -> None:
+        manager.add_hookspecs(hookspecs)
+
+    @harness.hookimpl
     def harness_plan(self, stage: harness.Stage, layout: harness.Layout, plugins: Mapping[str, object]) -> list[str]:
         return plan(stage, layout, plugins)
 
     @harness.hookimpl
-    def harness_check_inputs(self, stage: harness.Stage, folder: Path) -> str | None:
-        return check_files(stage, folder)
+    def harness_check_inputs(self, stage: harness.Stage, folder: Path, layout: harness.Layout) -> str | None:
+        return check_files(stage, folder, layout)
 
     @harness.hookimpl
     def harness_callbacks(self) -> list[Callback]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,21 +16,32 @@ import harness
 from harness_plugins.video.film import Written
 from harness_plugins.video.module import VideoDiffusion
 
+SCORES = "scores.json"
 DRIFT = "drift.json"
 ERROR_LABEL = "mean squared error, pixels in -1..1"
 
 
+class _Scored(Written):
+    scores: dict[str, float]
+
+
 class Report(Callback):
+    """Has the plugins score each rollout, and shows all ranks' rollouts on rank 0. The `video` plugin adds it."""
+
     def __init__(self) -> None:
-        self._written: list[Written] = []
+        self._written: list[_Scored] = []
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if isinstance(pl_module, VideoDiffusion):
-            self._written += outputs["rollouts"] if outputs else []
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        if isinstance(pl_module, VideoDiffusion) and outputs:
+            self._score(trainer, outputs["rollouts"], batch)
 
-    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
-        if isinstance(pl_module, VideoDiffusion):
-            self._written += outputs or []
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
+    ) -> None:
+        if isinstance(pl_module, VideoDiffusion) and outputs:
+            self._score(trainer, outputs, batch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, VideoDiffusion):
@@ -54,11 +65,36 @@ class Report(Callback):
                 _losses(context), list(errors.values()), pl_module.rollout.given, context.folder / "loss-and-drift.png"
             )
 
-    def _collect(self, trainer: Trainer) -> list[Written]:
-        """Collective. All ranks' rollouts since the last call, on rank 0."""
+    def _score(self, trainer: Trainer, rollouts: Sequence[Written], batch: Mapping[str, Any]) -> None:
+        hook = harness.context(trainer).hook
+        for rollout, captions in zip(rollouts, batch["captions"], strict=False):  # padding is not rolled out
+            answers = hook.harness_score_rollout(video=Path(rollout["video"]), captions=captions)
+            scores = {name: float(score) for answer in answers for name, score in answer.items()}
+            self._written.append({**rollout, "scores": scores})
+
+    def _collect(self, trainer: Trainer) -> list[_Scored]:
+        """All ranks' rollouts since the last call, on rank 0, which also records their scores. Collective."""
         own, self._written = self._written, []
         everyone = harness.context(trainer).groups["world"].all_gather_object(own)
-        return sorted(itertools.chain(*everyone), key=lambda each: each["name"]) if trainer.is_global_zero else []
+        if not trainer.is_global_zero:
+            return []
+        rollouts = sorted(itertools.chain(*everyone), key=lambda each: each["name"])
+        _record_scores(trainer, [each for each in rollouts if each["scores"]])
+        return rollouts
+
+
+def _record_scores(trainer: Trainer, rollouts: Sequence[_Scored]) -> None:
+    if not rollouts:
+        return
+    first = rollouts[0]
+    folder = Path(first["video"]).parents[first["name"].count("/")]  # a name may hold the clip's subfolders
+    (folder / SCORES).write_text(json.dumps({each["name"]: each["scores"] for each in rollouts}, indent=1))
+    names = dict.fromkeys(name for each in rollouts for name in each["scores"])
+    means = {
+        f"score/{name}": fmean(each["scores"][name] for each in rollouts if name in each["scores"]) for name in names
+    }
+    for logger in trainer.loggers:
+        logger.log_metrics(means, trainer.global_step)
 
 
 def mean_by_frame(errors: Iterable[Sequence[float]]) -> list[float]:

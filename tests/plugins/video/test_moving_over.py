@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lightning.pytorch import Trainer
 
-from harness.launch import planning
+from harness.commands import planning
 from harness.manager import find_plugin
 from harness_plugins.video import VideoData, VideoDiffusion
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness.launch import planning
+from harness.commands import planning
 from harness.training.checkpoints import weights
 from harness_plugins.video.data import read_clip
 from tests.plugins.video.references import Bidirectional
@@ -87,7 +87,7 @@ def trained(folder, pick):
     module = stage.model.build()
     module.configure_model()
     path = weights.locate("train", folder)
-    weights.load_into(module, weights.Reader(allow_pickle=False).read(path, pick), path)
+    weights.load_into(module, weights.Reader(allow_pickle=False).read(path, pick), path, {})
     return module.transformer
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 from PIL import Image
 
-from harness.launch import planning
+from harness.commands import planning
 from harness_plugins.video.study import read_curves, table
 from tests.plugins.video.tiny import settings
 from tests.support import read_metrics, run_ok

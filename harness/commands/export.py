@@ -1,0 +1,81 @@
+"""Writing a run's weights so that they load without this package."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from harness.commands import planning
+from harness.commands.run.run_folder import PIPELINE, RUN_RECORD, announce
+from harness.distributed.group import Group
+from harness.errors import PipelineError
+from harness.launch.cluster import count_devices
+from harness.layout import Layout
+from harness.manager import Hooks, build_plugins, lay_out
+from harness.pipeline import Pipeline, Stage
+from harness.training.checkpoints import frozen, weights
+from harness.training.context import Context
+from harness.training.prepare import transform
+from harness.training.stage import build_model
+
+
+def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overrides: Sequence[str]) -> Path:
+    if not (run_folder / RUN_RECORD).is_file():
+        raise PipelineError(f"{run_folder} is no run folder; name the one that holds pipeline.yaml and the stages")
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise PipelineError(f"{out} exists; remove it, or name another")
+    record = json.loads((run_folder / RUN_RECORD).read_text())
+    pipeline, stage = _choose(run_folder, stage_name, overrides, list(map(Path, record["import_paths"])))
+    path = weights.locate(stage.name, run_folder.resolve())
+    loaded = weights.Reader(stage.checkpoint.allow_pickle).read(path, pick)
+    plugins = build_plugins(stage.plugins)
+    hooks = Hooks(plugins)
+    if not loaded.left_out and not hooks.implementers("harness_export"):
+        return _write(loaded.tensors, out)
+    out, stage_folder = out.absolute(), run_folder.absolute() / stage.name
+    started_in = Path(record["working_directory"])
+    working_directory = contextlib.chdir(started_in if started_in.is_dir() else ".")
+    with planning.locating(pipeline, stage), announce(run_folder), working_directory:
+        model = build_model(stage)
+        model.configure_model()
+        if hooks.implementers("harness_transform_model"):
+            layout = lay_out(Layout.uniform(count_devices(pipeline), pipeline.num_nodes), hooks)
+            alone = dict.fromkeys(layout, Group([0], 0))
+            transform(model, Context(stage, stage_folder, alone, plugins, hooks))
+        weights.load_into(model, loaded, path, frozen.sample_parameters(model))
+        written: Path | None = hooks.harness_export(module=model, folder=out)
+    return written or _write(model.state_dict(), out)
+
+
+def _choose(
+    run_folder: Path, name: str | None, overrides: Sequence[str], import_paths: Sequence[Path]
+) -> tuple[Pipeline, Stage]:
+    trained = [stage.name for stage in weights.trained_stages(run_folder)]
+    if not trained:
+        raise PipelineError(f"no stage of {run_folder} has a checkpoint; run it first")
+    if name is not None and name not in trained:
+        raise PipelineError(f"the stage {name!r} has no checkpoint; use --stage with one of {', '.join(trained)}")
+    # The last command may have left the stage out of the run's pipeline, and then its own copy has it.
+    for file in (run_folder / PIPELINE, run_folder / (name or trained[-1]) / PIPELINE):
+        if file.exists():
+            pipeline = planning.read(file, overrides, import_paths=import_paths)
+            if stages := [stage for stage in pipeline.stages if stage.name in ([name] if name else trained)]:
+                return pipeline, stages[-1]
+    raise PipelineError(f"the pipeline has no stage {name or trained[-1]!r} any more; run it again with that stage")
+
+
+def _write(state: Mapping[str, Any], out: Path) -> Path:
+    file = out if out.suffix == ".safetensors" else out / "model.safetensors"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    seen, separate = set(), {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):  # tied weights share memory, which safetensors refuses
+            memory = value.untyped_storage().data_ptr()
+            separate[key] = value.clone().contiguous() if memory in seen else value.contiguous()
+            seen.add(memory)
+    safetensors.torch.save_file(separate, file)
+    return file

@@ -1,0 +1,1 @@
+"""Running a pipeline: `job` leads from its checks, through its ranks, to its summary."""

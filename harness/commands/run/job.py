@@ -1,0 +1,203 @@
+"""Running a pipeline: from its checks, through its ranks, to its summary."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import DistError
+
+from harness.commands import planning
+from harness.commands.run import run_folder, schedule
+from harness.commands.run.packages import versions
+from harness.commands.run.stages import Stages
+from harness.commands.run.summary import summary
+from harness.compat.versions import untested_torch
+from harness.errors import PipelineError, RunError
+from harness.launch import cluster as clusters
+from harness.launch.output import to_terminal
+from harness.launch.rank import Job
+from harness.launch.rendezvous import Rendezvous
+from harness.launch.supervisor import Outcome, Supervisor
+from harness.layout import Layout
+from harness.manager import Hooks, build_plugins, lay_out
+from harness.pipeline import Pipeline, Stage
+from harness.training.checkpoints.folder import listed
+
+_SHARING_PATIENCE = 60
+_ANY_TIME = datetime(2000, 1, 1, tzinfo=UTC)
+"""What launchers take for `${now:...}` while they compare their pipelines."""
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    pipeline: planning.Source,
+    overrides: planning.Overrides = (),
+    *,
+    plugins: Mapping[str, object] | None = None,
+    fresh: bool = False,
+) -> Path:
+    """Run or continue a pipeline as `harness run` does, and return its run folder.
+
+    `pipeline` is a path, a bundled name or a mapping; `plugins` adds plugin instances by name, of which each rank works
+    on its own copy. Raises `PipelineError` for a mistake, `RuntimeError` with the report if the run fails, and
+    `SystemExit` with 128 + signal if it is stopped.
+    """
+    # Lets the libraries that the pipeline imports ask whether CUDA is there without starting it.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    read = partial(planning.read, pipeline, overrides, plugins)
+    checked = read()
+    outcome = launch(checked, fresh=fresh, read_again=read)
+    if outcome.status > 128:
+        raise SystemExit(outcome.status)
+    if outcome.status:
+        raise (PipelineError if outcome.status == 2 else RuntimeError)(outcome.report)
+    return checked.output_dir
+
+
+def launch(
+    pipeline: Pipeline,
+    *,
+    fresh: bool = False,
+    stands_for: Layout | None = None,
+    quiet: bool = False,
+    read_again: Callable[..., Pipeline] | None = None,
+) -> Outcome:
+    """Run this launcher's ranks. Mistakes that are found before they start are raised.
+
+    `read_again(now=...)` gives the pipeline for another value of `${now:...}`. That is the time at which the run was
+    first started, which is known only once the first launcher has the run folder.
+    """
+
+    def at(time: datetime) -> Pipeline:
+        return read_again(now=time) if read_again and pipeline.uses_now else pipeline
+
+    started = time.monotonic()
+    with to_terminal(quiet), planning.locating(pipeline), ExitStack() as held:
+        cluster = clusters.detect(pipeline)
+        if not stands_for:
+            planning.plan(pipeline)
+        held.enter_context(run_folder.announce(pipeline.output_dir))
+        try:
+            facts = _facts(at(_ANY_TIME))
+            rendezvous = held.enter_context(Rendezvous(cluster, pipeline.guard.setup_timeout, facts))
+            first_start = rendezvous.decide(lambda: _claim(pipeline, rendezvous, held, fresh))
+            pipeline = at(datetime.fromisoformat(first_start))
+            data = rendezvous.decide(lambda: _check_stages(pipeline, rendezvous, first_start, stands_for))
+            if data is not None:
+                _check_sharing(pipeline, rendezvous)
+        except RunError as error:
+            return Outcome(1, f"The run failed at start-up: {error}")
+        except DistError as error:
+            return Outcome(1, f"The run failed at start-up: a node left, or node 0 cannot be reached ({error})")
+        if data is None:
+            outcome, headline = Outcome(0), f"{pipeline.name} is finished; nothing is left to do."
+        else:
+            job = Job(
+                Stages(pipeline, data, stands_for),
+                rendezvous.address,
+                rendezvous.places,
+                pipeline.guard,
+                pipeline.output_dir / "logs",
+                cluster.on_loopback,
+                clusters.gpus(pipeline, cluster),
+                quiet,
+            )
+            if cluster.leads and job.gpus is not None and not job.uses_nccl:
+                log.warning("The ranks share GPU %d and talk through gloo, which is slow.", job.gpus[0])
+            outcome = Supervisor(job, rendezvous).run()
+            headline = f"{pipeline.name} finished in {time.monotonic() - started:.0f} s."
+        if outcome.status == 128 + signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ:
+            with suppress(RunError, DistError):  # all stay for it, since Slurm may end the job when one task exits
+                rendezvous.decide(clusters.requeue)
+        if cluster.leads and outcome.status == 0:
+            log.info("%s", "\n".join(["", headline, *summary(pipeline)]))
+    return outcome
+
+
+def _facts(pipeline: Pipeline) -> dict[str, Any]:
+    """What must be the same for all launchers."""
+    facts: dict[str, Any] = {f"version of {name}": each for name, each in versions(pipeline).items()}
+    facts |= {"output_dir": str(pipeline.output_dir), "stages": [stage.name for stage in pipeline.stages]}
+    facts |= {"trainer.devices": clusters.count_devices(pipeline), "trainer.num_nodes": pipeline.num_nodes}
+    facts |= {"runs on GPUs": clusters.uses_gpus(pipeline), "guard": str(pipeline.guard)}
+    for stage in pipeline.stages:
+        facts[f"{stage.name}: plugin order"] = list(stage.plugins)
+        facts |= {f"{stage.name}: {key}": value for key, value in stage.settings.items()}
+    return facts
+
+
+def _claim(pipeline: Pipeline, rendezvous: Rendezvous, held: ExitStack, fresh: bool) -> str:
+    """On the first launcher: take the run folder, and return the time at which its run was first started."""
+    if rendezvous.cluster.num_nodes > 1:
+        plans = planning.plan(pipeline, lambda: Layout(rendezvous.places))
+        for warning in dict.fromkeys(warning for plan in plans for warning in plan.warnings):
+            log.warning("%s", warning)
+    if untested := untested_torch():
+        log.warning("%s", untested)
+    held.enter_context(run_folder.claim(pipeline.output_dir, fresh or planning.is_trial(pipeline), rendezvous.agents))
+    return run_folder.first_start(pipeline.output_dir)
+
+
+def _check_stages(
+    pipeline: Pipeline, rendezvous: Rendezvous, first_start: str, stands_for: Layout | None
+) -> dict[str, list[str]] | None:
+    """On the first launcher: check each stage's inputs and folder. Returns their fingerprints if work is left."""
+    data, verdicts = {}, set()
+    for number, stage in enumerate(pipeline.stages):
+        stage_folder = pipeline.output_dir / stage.name
+        with planning.locating(pipeline, stage):
+            layout = Layout(stands_for.places if stands_for else rendezvous.places)
+            data[stage.name] = _check_inputs(stage, stage_folder, layout)
+            record = schedule.StageRecord.of(stage, number, data[stage.name], pipeline.output_dir)
+            verdict = schedule.judge(stage, record, stage_folder)
+            verdicts.add(verdict)
+            if verdict != "skip" and not listed(stage_folder):
+                _check_sources(stage, pipeline.output_dir)
+    if verdicts == {"skip"}:
+        return None
+    run_folder.describe(pipeline, rendezvous.address.prefix, first_start)
+    return data
+
+
+def _check_inputs(stage: Stage, stage_folder: Path, layout: Layout) -> list[str]:
+    plugins = build_plugins(stage.plugins)
+    hooks = Hooks(plugins)
+    lay_out(layout, hooks)
+    fingerprints: list[str] = hooks.harness_check_inputs(
+        stage=stage, folder=stage_folder, layout=layout, plugins=plugins
+    )
+    return fingerprints
+
+
+def _check_sources(stage: Stage, output_dir: Path) -> None:
+    sources = [("weights_from", each.source) for each in stage.weights_from] + [("ckpt_path", stage.ckpt_path)]
+    for key, source in sources:
+        if isinstance(source, Path) and not source.exists() and not source.is_relative_to(output_dir):
+            raise PipelineError(f"{source} does not exist; relative paths start at the working directory", key=key)
+
+
+def _check_sharing(pipeline: Pipeline, rendezvous: Rendezvous) -> None:
+    cluster, store = rendezvous.cluster, rendezvous.board.store
+    patience = min(_SHARING_PATIENCE, pipeline.guard.setup_timeout / 2)
+    shared = run_folder.is_shared(pipeline.output_dir, rendezvous.address.prefix, patience)
+    store.set(f"shared/{cluster.ranks[0]}", "yes" if shared else "no")
+
+    def verdict() -> None:
+        firsts = range(0, cluster.world_size, len(cluster.ranks))
+        apart = {rendezvous.places[rank] for rank in firsts if store.get(f"shared/{rank}") != b"yes"}
+        if nodes := sorted({f"{place.node} ({place.host})" for place in apart}):
+            raise PipelineError(
+                f"node {', '.join(nodes)} does not see what node 0 wrote to {pipeline.output_dir}; "
+                "put it on a file system that all nodes share",
+                key="output_dir",
+            )
+
+    rendezvous.decide(verdict)

@@ -1,0 +1,81 @@
+"""What each rank of a run does: its stages, in order."""
+
+import gc
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from harness.commands import planning
+from harness.commands.run import schedule
+from harness.commands.run.run_folder import PIPELINE
+from harness.commands.run.summary import shorten
+from harness.distributed.world import World
+from harness.layout import Layout
+from harness.pipeline import Pipeline, Stage
+from harness.pipeline.settings import same_setting
+from harness.training.checkpoints.weights import trained_stages
+from harness.training.files import set_aside
+from harness.training.stage import run_stage
+from harness.training.stopping import Stopped, StopRequest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The work that `harness run` gives each rank: every stage that is not finished."""
+
+    pipeline: Pipeline
+    data: Mapping[str, list[str]]
+    stands_for: Layout | None
+
+    def __call__(self, world: World, stop: StopRequest) -> None:
+        for number, stage in enumerate(self.pipeline.stages):
+            world.guard.stage, world.guard.step = stage.name, None
+            world.guard.begin("setting up", patient=True)
+            if any(world.control.all_gather_object(stop.requested)):
+                raise Stopped
+            stage_folder = self.pipeline.output_dir / stage.name
+            with planning.locating(self.pipeline, stage):
+                record = self._open(stage, number, stage_folder) if world.rank == 0 else None
+                if not world.control.broadcast_object(record is not None, src=0):
+                    continue
+                run_stage(stage, stage_folder, world, stop, self.stands_for)
+            world.guard.begin("ending the stage", patient=True)
+            world.control.barrier()
+            if record is not None:
+                record.write(stage_folder, finished=True)
+            if stage is not self.pipeline.stages[-1]:
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def _open(self, stage: Stage, number: int, stage_folder: Path) -> schedule.StageRecord | None:
+        """Judged only now, since the stages before it may have changed its weights."""
+        record = schedule.StageRecord.of(stage, number, self.data[stage.name], self.pipeline.output_dir)
+        verdict = schedule.judge(stage, record, stage_folder)
+        if verdict == "skip":
+            log.info("Stage %s is finished.", stage.name)
+            return None
+        if verdict == "replace":
+            aside = set_aside(stage_folder).name
+            log.info("The settings or weights of stage %s changed; what it made before is now %s.", stage.name, aside)
+        log.info("Stage %s (%s)", stage.name, stage.action)
+        stage_folder.mkdir(exist_ok=True)
+        record.write(stage_folder, finished=False)
+        if stage.action == "fit":
+            (stage_folder / PIPELINE).write_text(self.pipeline.text, encoding="utf-8")
+        elif not stage.weights_from and not stage.ckpt_path:
+            self._warn_if_untrained(stage, record)
+        return record
+
+    def _warn_if_untrained(self, stage: Stage, record: schedule.StageRecord) -> None:
+        for trained in reversed(trained_stages(self.pipeline.output_dir)):
+            if (other := schedule.StageRecord.read(trained)) and same_setting(other.model, record.model):
+                ours = any(each.name == trained.name for each in self.pipeline.stages)
+                source = trained.name if ours else shorten(trained)
+                message = "Stage %s runs the model as it is built. For its trained weights, set `weights_from: %s`."
+                log.warning(message, stage.name, source)
+                return

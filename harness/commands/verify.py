@@ -1,0 +1,163 @@
+"""Training a few steps on a layout and on one process, and comparing them."""
+
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from harness.commands import planning
+from harness.commands.run.job import launch
+from harness.compat.cuda import disable_tf32
+from harness.errors import PipelineError
+from harness.hookspecs import hookimpl
+from harness.launch.cluster import detect
+from harness.launch.supervisor import Outcome
+from harness.pipeline import CheckpointSettings, Pipeline, Stage
+from harness.training import tensors
+from harness.training.context import context
+
+_LOSS = "__loss__"
+_BESIDE_THE_POINT = (
+    "min_epochs",
+    "min_steps",
+    "max_time",
+    "callbacks",
+    "val_check_interval",
+    "fast_dev_run",
+    "enable_checkpointing",
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    reference_loss: float
+    gradients: Mapping[str, float]
+    """For each parameter, the norm of the difference over the norm of the reference's whole gradient."""
+
+    @property
+    def loss_difference(self) -> float:
+        return abs(self.loss - self.reference_loss) / max(abs(self.reference_loss), 1e-12)
+
+    @property
+    def gradient_difference(self) -> float:
+        return math.hypot(*self.gradients.values())
+
+
+def choose(pipeline: Pipeline, name: str | None) -> Stage:
+    fits = {stage.name: stage for stage in pipeline.stages if stage.action == "fit"}
+    if not fits or (name is not None and name not in fits):
+        raise PipelineError(f"verify needs a fit stage; this pipeline has {', '.join(fits) or 'none'}")
+    return fits[name or list(fits)[-1]]
+
+
+def compare(pipeline: Pipeline, stage: Stage, steps: int) -> list[Step] | Outcome:
+    """`pipeline.output_dir` is scratch space. Returns the outcome of a run that fails."""
+    if detect(pipeline).kind != "local":
+        raise PipelineError("verify runs on one node; give trainer.num_nodes=1, and start it without torchrun or srun")
+    scratch, position = pipeline.output_dir, pipeline.stages.index(stage)
+    layout = planning.plan(pipeline)[position].layout
+    replicas = len(layout["dp"][0])
+    earlier = [_shorten(each, 2) if each.action == "fit" else each for each in pipeline.stages[:position]]
+    on_layout = _recorded(_shorten(stage, steps), scratch / ".layout")
+    outcome = launch(replace(pipeline, stages=(*earlier, on_layout)), quiet=True)
+    if outcome.status:
+        return outcome
+    shutil.rmtree(scratch / stage.name)
+    alone = _recorded(_shorten(stage, steps), scratch / ".reference")
+    scaled = {"accumulate_grad_batches": replicas * (stage.trainer.get("accumulate_grad_batches") or 1)}
+    if type(limit := stage.trainer.get("limit_train_batches")) is int:
+        scaled["limit_train_batches"] = replicas * limit
+    alone = replace(alone, trainer={**alone.trainer, **scaled})
+    one = pipeline.devices[:1] if isinstance(pipeline.devices, tuple) else 1
+    outcome = launch(replace(pipeline, stages=(alone,), devices=one), stands_for=layout, quiet=True)
+    if outcome.status:
+        return outcome
+    return [_difference(path, scratch / ".reference" / path.name) for path in sorted((scratch / ".layout").iterdir())]
+
+
+def suspects(stage: Stage, scratch: Path) -> Sequence[str]:
+    """Why a layout can change the result, what was seen in this model first."""
+    seen = (scratch / ".suspects").read_text().splitlines() if (scratch / ".suspects").exists() else []
+    precision = str(stage.trainer.get("precision", "32"))
+    return [
+        *seen,
+        *([f"precision {precision} rounds far more than fp32; try trainer.precision=32"] if "16" in precision else []),
+        "a loss or a random draw that depends on the rank; key draws by `context.generator` and `context.batch.places`",
+        "a loss that is no mean over samples, or a mask that is not scaled by `context.batch.scale`",
+        "draws from the global generator in the model (dropout), batch statistics, or buffers after their warm-up",
+    ]
+
+
+def _shorten(stage: Stage, steps: int) -> Stage:
+    trainer = {name: value for name, value in stage.trainer.items() if name not in _BESIDE_THE_POINT}
+    trainer |= {"max_steps": steps, "max_epochs": -1, "limit_val_batches": 0, "logger": False}
+    checkpoint = CheckpointSettings(None, 1, allow_pickle=stage.checkpoint.allow_pickle)
+    return replace(stage, trainer=trainer, checkpoint=checkpoint, ckpt_path=None)
+
+
+def _recorded(stage: Stage, folder: Path) -> Stage:
+    return replace(stage, plugins={**stage.plugins, "verify": _Recorder(folder)})
+
+
+def _difference(ours: Path, reference: Path) -> Step:
+    got, expected = safetensors.torch.load_file(ours), safetensors.torch.load_file(reference)
+    losses = got.pop(_LOSS).item(), expected.pop(_LOSS).item()
+    whole = max(math.hypot(*(each.double().norm().item() for each in expected.values())), 1e-12)
+    zero = torch.zeros(())
+    names = sorted(expected | got, key=lambda name: int(name.partition(" ")[0]))
+    gaps = {name: (got.get(name, zero).double() - expected.get(name, zero).double()).norm().item() for name in names}
+    return Step(*losses, {name.partition(" ")[2]: gap / whole for name, gap in gaps.items()})
+
+
+class _Recorder(Callback):
+    """Writes each step's loss, as a mean over the ranks, and its whole gradients."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._loss = torch.zeros((), dtype=torch.float64)
+
+    @hookimpl
+    def harness_callbacks(self) -> list[Callback]:
+        return [self]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not pl_module.automatic_optimization:
+            raise PipelineError("verify accumulates batches, which needs automatic optimization", key="model")
+        kinds = {type(each).__name__ for each in pl_module.modules() if _is_suspect(each)}
+        if trainer.is_global_zero:
+            self._folder.mkdir(exist_ok=True)
+            lines = [f"the model has {kind} layers, whose result depends on how batches are split\n" for kind in kinds]
+            (self._folder.parent / ".suspects").write_text("".join(sorted(lines)))
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        disable_tf32()  # here, since a module may turn it on in any earlier hook
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._loss += loss.detach().double().cpu().reshape(())
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        context(trainer).groups["world"].all_reduce(self._loss, "mean")
+        record: dict[str, Any] = {_LOSS: self._loss}
+        for number, (name, parameter) in enumerate(tensors.parameters(pl_module).items()):
+            if (gradient := parameter.grad) is not None:
+                whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
+                if trainer.is_global_zero:
+                    record[f"{number} {name}"] = whole.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        if trainer.is_global_zero:
+            safetensors.torch.save_file(record, self._folder / f"{trainer.global_step:06d}.safetensors")
+        self._loss = torch.zeros((), dtype=torch.float64)
+
+
+def _is_suspect(module: nn.Module) -> bool:
+    name = type(module).__name__
+    return module.training and ("BatchNorm" in name or ("Dropout" in name and getattr(module, "p", 0) > 0))

@@ -1,0 +1,48 @@
+"""DDP that adds gradients in the same order at every step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from harness.compat.system import silenced
+
+
+def exempt_from_ddp(module: nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def replicated_state(module: nn.Module) -> list[Tensor]:
+    """The parameters and buffers that DDP would take from rank 0."""
+    exempt = exempt_from_ddp(module)
+    return [each.detach() for name, each in (*module.named_parameters(), *module.named_buffers()) if name not in exempt]
+
+
+class SteadyDDP(DistributedDataParallel):
+    """Without `find_unused_parameters` DDP rebuilds its buckets, so that a resumed run adds in another order."""
+
+    def __init__(self, module: nn.Module, device_ids: list[int] | None, group: dist.ProcessGroup) -> None:
+        super().__init__(module, device_ids, process_group=group, find_unused_parameters=True)
+        self._advised = False
+
+    @contextmanager
+    def without_advice(self) -> Iterator[None]:
+        """At its first search for unused parameters, DDP's C++ tells the user to turn the flag off."""
+        if self._advised or not torch.is_grad_enabled() or not self.require_backward_grad_sync:
+            yield
+            return
+        self._advised = True
+        with silenced(2):
+            yield
+
+    def detach_from_module(self) -> None:
+        """Stop averaging the module's gradients, so that another DDP can take it over."""
+        self._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+
+    def _post_forward(self, output: Any) -> Any:
+        with self.without_advice():
+            return super()._post_forward(output)  # type: ignore[no-untyped-call]

@@ -1,0 +1,1 @@
+"""Checking values against the constructors that take them, and describing calls to those constructors."""

@@ -1,0 +1,1 @@
+"""Files and overrides as one tree of typed text: reading, merging and resolving references."""

@@ -1,0 +1,162 @@
+"""When a stage saves a checkpoint, and what goes into it."""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from harness.distributed.world import World
+from harness.pipeline import Stage
+from harness.training import tensors
+from harness.training.checkpoints import folder, frozen
+from harness.training.checkpoints.writing import Writer
+from harness.training.context import Context
+from harness.training.lightning.trainer import StageTrainer
+from harness.training.reporting import loggers
+from harness.training.state import LoopState, Samples, SavedState
+from harness.training.stopping import Stopped
+
+_HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
+_STOP_SETTINGS = ("trainer.callbacks", "trainer.max_time", "trainer.min_")
+
+log = logging.getLogger(__name__)
+
+
+def replicas_of(trainer: StageTrainer) -> list[list[int]]:
+    return [list(ranks) for ranks in trainer.strategy.layout["dp"]]
+
+
+def stop_settings(stage: Stage) -> dict[str, Any]:
+    """A stage that stopped early stays stopped for as long as these are the same."""
+    return {key: value for key, value in stage.settings.items() if key.startswith(_STOP_SETTINGS)}
+
+
+def _is_reserve_needless(longest_validation: float, saving: float, between_validations: float) -> bool:
+    """Whether a signal should rather wait for the next validation than have a copy made before it. All in seconds.
+
+    A validation that has always been brief may yet be long once, as with a preview every tenth time. So the copy is
+    left out only if it would also slow the run down noticeably.
+    """
+    return longest_validation < max(5.0, saving) and saving > 0.01 * between_validations
+
+
+class Checkpointer:
+    """Saves at an interval, on a signal and at the end. The training loops call it wherever a save is possible."""
+
+    def __init__(self, context: Context, world: World, metrics_file: loggers.MetricsFile) -> None:
+        self._context, self._world, self._metrics_file = context, world, metrics_file
+        self._settings = context.stage.checkpoint
+        self._saved_step = 0
+        self._waits_for_validation = self._in_reserve = False
+        self._validation_began = self._longest_validation = self._seconds_to_save = 0.0
+        self._last_validation_ended = time.monotonic()
+
+    def start(self, trainer: StageTrainer, reproducible: Samples, step: int) -> None:
+        """Note the module as training finds it. Checkpoints leave out what is `reproducible` and stays unchanged."""
+        module = trainer.lightning_module
+        self._writer = Writer(self._context.folder, self._world, self._settings)
+        self._trainable = {name: each.requires_grad for name, each in tensors.parameters(module).items()}
+        self._frozen = frozen.Frozen(module, {} if self._settings.save_frozen else reproducible)
+        self._saved_step = step
+
+    def between_steps(self, trainer: StageTrainer) -> None:
+        self._drop_reserve()
+        self._writer.check()
+        every, step = self._settings.every_n_steps, trainer.global_step
+        if trainer.stopping:
+            self._save_and_stop(trainer)
+        if every and step // every > self._saved_step // every:
+            self._save(trainer)
+        if trainer.fit_loop.validates_within_next_step():
+            self._hold_in_reserve(trainer)
+
+    def before_validation(self, trainer: StageTrainer) -> None:
+        """Get ready for a signal, which cannot wait for a long validation.
+
+        Nor can a validation be saved half-way, since it may have swapped weights or changed any other state. So the
+        state from before it is held in reserve, and a resume runs the validation from its start.
+        """
+        if trainer.fit_loop.epoch_loop.stepped:  # otherwise `between_steps` has done so, with no gradients pending
+            if trainer.stopping and not self._waits_for_validation:
+                self._save_and_stop(trainer)
+            self._hold_in_reserve(trainer)
+        self._validation_began = time.monotonic()
+
+    def after_validation(self, trainer: StageTrainer) -> None:
+        now = time.monotonic()
+        self._longest_validation = max(self._longest_validation, now - self._validation_began)
+        period, self._last_validation_ended = now - self._last_validation_ended, now
+        needless = _is_reserve_needless(self._longest_validation, self._seconds_to_save, period)
+        self._waits_for_validation = trainer.strategy.reduce_boolean_decision(needless)
+        self._drop_reserve()
+
+    def after_last_step(self, trainer: StageTrainer) -> None:
+        self._save(trainer, wait=True)
+
+    def _save_and_stop(self, trainer: StageTrainer) -> NoReturn:
+        self._save(trainer, wait=True)
+        log.info("Saved step %d.", trainer.global_step)
+        raise Stopped
+
+    def _hold_in_reserve(self, trainer: StageTrainer) -> None:
+        if not self._waits_for_validation:
+            loggers.flush(trainer)  # if the reserve is needed, the ranks are killed
+            self._save(trainer, only_if=lambda: trainer.stop.requested or self._world.guard.signalled)
+            self._in_reserve = True
+
+    def _drop_reserve(self) -> None:
+        if self._in_reserve:
+            self._in_reserve = False
+            with self._world.guard.patiently("saving"):
+                self._writer.wait()
+
+    def _save(self, trainer: StageTrainer, *, wait: bool = False, only_if: Callable[[], bool] | None = None) -> None:
+        with self._world.guard.patiently("saving"):
+            began = time.monotonic()
+            loop = trainer.fit_loop.loop_state()
+            state = trainer.dump_checkpoint()
+            # Hyperparameters can be any objects, and the pipeline makes them again.
+            state = {key: value for key, value in state.items() if not key.endswith(_HYPERPARAMETERS)}
+            state["loops"]["fit_loop"] = loop["loop"]
+            unchanged = self._frozen.unchanged(self._world.control)
+            left_out = {key: values for key, values in unchanged.items() if key in state["state_dict"]}
+            for key in left_out:
+                del state["state_dict"][key]
+            # A validation that is still to come adds its values to the last line of metrics.jsonl.
+            written, open_row = self._metrics_file.mark(row_stays_open=loop["validates"])
+            state["harness"] = self._saved_state(trainer, loop, left_out, open_row)
+            step, logged_step = trainer.global_step, trainer.logged_step + loop["validates"]
+            manifest = folder.Manifest(
+                folder.FORMAT, uuid.uuid4().hex, step, self._world.size, logged_step, written, {}
+            )
+            module, optimizers = trainer.lightning_module, trainer.optimizers
+            self._writer.save(manifest, state, loop["own"], module, optimizers, self._save_plugins, only_if)
+            self._seconds_to_save = time.monotonic() - began
+            if only_if is None:
+                self._saved_step = step
+            if wait:
+                self._writer.wait()
+
+    def _saved_state(
+        self, trainer: StageTrainer, loop: LoopState, left_out: Samples, open_row: dict[str, Any] | None
+    ) -> SavedState:
+        stage = self._context.stage
+        trainable = {name: each.requires_grad for name, each in tensors.parameters(trainer.lightning_module).items()}
+        return SavedState(
+            position=loop["position"],
+            logged=loop["logged"],
+            validates=loop["validates"],
+            open_row=open_row,
+            frozen=left_out,
+            weights_from=[(each.submodule, str(each.source), each.pick) for each in stage.weights_from],
+            replicas=replicas_of(trainer),
+            stopped_by=stop_settings(stage) if trainer.should_stop else None,
+            thawed_or_frozen={name: now for name, now in trainable.items() if now != self._trainable.get(name, now)},
+        )
+
+    def _save_plugins(self, parent: Path) -> None:
+        for name, save in self._context.hook.each("harness_save_state").items():
+            (parent / name).mkdir(parents=True, exist_ok=True)
+            save(folder=parent / name, groups=self._context.groups)

@@ -1,0 +1,140 @@
+"""What a stage starts from: its own newest checkpoint, `ckpt_path`, `weights_from`, or the constructor's weights."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.migration import migrate_checkpoint
+
+from harness.distributed.world import World
+from harness.errors import PipelineError
+from harness.pipeline.settings import same_setting
+from harness.training import tensors
+from harness.training.checkpoints import folder, reading, weights
+from harness.training.checkpoints.checkpointer import replicas_of, stop_settings
+from harness.training.context import Context
+from harness.training.files import set_aside
+from harness.training.lightning.trainer import StageTrainer
+from harness.training.reporting.loggers import MetricsFile
+from harness.training.state import LoopState, Samples, SavedState
+
+_RESTORED = ("state_dict", "loops", "callbacks", "optimizer_states", "lr_schedulers")
+
+log = logging.getLogger(__name__)
+
+
+class Restorer:
+    """Finds a stage's starting point, and loads it in the steps that `prepare_model` asks for. Collective."""
+
+    def __init__(self, context: Context, world: World) -> None:
+        self._context, self._world, self._stage = context, world, context.stage
+        self._allow_pickle = context.stage.checkpoint.allow_pickle
+        self._weights = weights.Reader(self._allow_pickle, world.control)
+        self._path = self._newest_whole() if self._stage.action == "fit" else None
+        self.manifest = folder.Manifest.read(self._path) if self._path else None
+        """Of the checkpoint that the stage resumes from."""
+        self.step = self.manifest.step if self.manifest else 0
+        """The step that the stage starts at. For `ckpt_path` it is known once the weights are loaded."""
+        self.metrics_file = MetricsFile(context.folder, self.manifest.metrics_bytes if self.manifest else 0)
+        """Cut back to what was logged before that checkpoint."""
+        self._saved: SavedState | None = None
+
+    def load_weights(self, trainer: StageTrainer, samples: Samples, frozen_names: Collection[str]) -> Samples:
+        """Give the module its weights, and the callbacks and the data module their state.
+
+        `samples` are of the module as it was built. Returns those of the frozen parameters that a resume would get
+        back without a checkpoint's help.
+        """
+        module = trainer.lightning_module
+        if self._path:
+            return self._resume(trainer, self._path, samples)
+        if self._stage.ckpt_path:
+            self._take_over(trainer, self._stage.ckpt_path, samples)
+            return {}
+        samples = self.load_weights_from(module, samples)
+        return {name: values for name, values in samples.items() if name in frozen_names}
+
+    def load_weights_from(
+        self, module: LightningModule, samples: Samples, only: Collection[str] | None = None
+    ) -> Samples:
+        """Apply the stage's `weights_from`, and return `samples` as they are afterwards."""
+        return self._weights.apply(module, self._stage.weights_from, self._context.folder.parent, samples, only)
+
+    def restore_training_state(self, trainer: StageTrainer) -> None:
+        """What Lightning does not know of: the place in the epoch, this rank's own state, and the plugins'."""
+        if self._path is None or self._saved is None:
+            return
+        saved = self._saved
+        state = LoopState(position=saved["position"], logged=saved["logged"], validates=saved.get("validates", False))
+        own = folder.own_state(self._path, self._world.rank)
+        if saved["replicas"] == replicas_of(trainer) and own.exists():
+            state["own"] = reading.load_file(own, self._allow_pickle)
+        trainer.fit_loop.resumed = state
+        if row := saved.get("open_row"):
+            self.metrics_file.log_metrics(row, row["step"])
+        for name, parameter in tensors.parameters(trainer.lightning_module).items():
+            parameter.requires_grad_(saved["thawed_or_frozen"].get(name, parameter.requires_grad))
+        trainer.should_stop = same_setting(saved["stopped_by"], stop_settings(self._stage))
+        for name, load in self._context.hook.each("harness_load_state").items():
+            if (plugin_folder := self._path / folder.PLUGINS / name).is_dir():
+                load(folder=plugin_folder, groups=self._context.groups)
+
+    def _resume(self, trainer: StageTrainer, path: Path, samples: Samples) -> Samples:
+        log.info("Resuming from step %d.", self.step)
+        limit = self._stage.trainer.get("max_steps") or -1
+        if 0 <= limit < self.step:
+            log.warning("That is beyond max_steps=%d. For a shorter run, give output_dir=NEW_FOLDER or --fresh.", limit)
+        module = trainer.lightning_module
+        state = reading.read_state(path, self._allow_pickle)
+        saved: SavedState = state.pop("harness")
+        self._saved, left_out = saved, saved["frozen"]
+        if left_out:
+            weights.check_left_out(left_out, self.load_weights_from(module, samples, only=left_out), path)
+        state = reading.fill(path, state, tensors.parameters(module))
+        state["state_dict"].update({key: value for key, value in module.state_dict().items() if key in left_out})
+        trainer.load_checkpoint(state)
+        return left_out
+
+    def _take_over(self, trainer: StageTrainer, path: Path, samples: Samples) -> None:
+        module, fits = trainer.lightning_module, self._stage.action == "fit"
+        if path.is_dir() and not fits:
+            path = weights.locate(path, self._context.folder.parent)
+            weights.load_into(module, self._weights.read(path, "last"), path, samples)
+            return
+        state: Any = reading.load_file(path, self._allow_pickle, needed=_RESTORED) if path.is_file() else None
+        if not isinstance(state, dict) or ("optimizer_states" if fits else "loops") not in state:
+            raise PipelineError(
+                f"{path} is no Lightning checkpoint with training state; use `weights_from` to start from weights, "
+                "or `output_dir` to continue a run of harness",
+                key="ckpt_path",
+            )
+        self.step = state["global_step"]
+        log.info("Taking over from %s at step %d.", path, self.step)
+        migrated, _ = migrate_checkpoint(state)
+        trainer.load_checkpoint(tensors.shard_by_name(migrated, module))
+
+    def _newest_whole(self) -> Path | None:
+        control = self._world.control
+        found = control.broadcast_object(folder.listed(self._context.folder), src=0)
+        damaged: dict[Path, str] = {}
+        for path in reversed(found):
+            problems = control.all_gather_object(folder.damage(path, self._world.rank, self._world.size))
+            if not any(problems):
+                if self._world.rank == 0:
+                    _set_damaged_aside(damaged, path)
+                return path
+            damaged[path] = next(filter(None, problems))
+        if damaged:
+            causes = "; ".join(f"{path.name}: {problem}" for path, problem in damaged.items())
+            raise PipelineError(
+                f"every checkpoint in {found[0].parent} is damaged ({causes}); restore one, or start anew with --fresh"
+            )
+        return None
+
+
+def _set_damaged_aside(damaged: dict[Path, str], instead: Path) -> None:
+    for path, problem in damaged.items():
+        aside = set_aside(path, "damaged")
+        log.warning("%s is damaged: %s. It is now %s; using %s.", path.name, problem, aside.name, instead.name)

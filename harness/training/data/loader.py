@@ -1,0 +1,110 @@
+"""What Lightning iterates in place of a user's loader."""
+
+import os
+import signal
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from harness.distributed.group import Group
+from harness.training.context import Batch, Context
+from harness.training.seeding import derive
+from harness.training.stopping import STOP_SIGNALS
+
+
+class QueuedBatch(NamedTuple):
+    """The description of a batch that a loader has yielded."""
+
+    batch: Batch
+    dummy: bool
+    """Run only to keep pace with the other replicas: nothing that comes of it counts."""
+
+
+@dataclass(frozen=True)
+class EpochStart:
+    """Where an epoch starts."""
+
+    epoch: int
+    accumulation: int = 1
+    consumed: tuple[tuple[int, int], ...] = ()
+    """The epoch's earlier part, as (replicas, micro_batches) for each layout that it ran on."""
+    cycles: bool = False
+    """Whether Lightning starts a loader again that ends before the others."""
+
+
+class Loader(ABC):
+    """Yields nothing until `begin`, since Lightning starts iterating before it knows the epoch."""
+
+    def __init__(self, original: Any, context: Context, control: Group, loop: str) -> None:
+        self.original = original
+        self.queued: deque[QueuedBatch] = deque()
+        """One for each batch that was yielded and is not yet worked on."""
+        self.context, self.control, self.loop = context, control, loop
+        self.training = loop == "train"
+        self.dp = context.groups["dp"]
+        self.position: EpochStart | None = None
+
+    def begin(self, position: EpochStart) -> None:
+        """Get ready for an epoch. All ranks call this together."""
+        self.position = position
+        self.queued.clear()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(()) if self.position is None else self.batches(self.position)
+
+    def seed(self, *key: object) -> int:
+        return derive(self.context.stage.seed, self.context.stage.name, self.loop, *key)
+
+    @abstractmethod
+    def batches(self, position: EpochStart) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def view(self) -> Any:
+        """What `trainer.train_dataloader` and the like show. Iterating it does not disturb the run."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Raises `TypeError` if the length is not known."""
+
+
+def count_samples(data: Any, otherwise: int) -> int:
+    """As Lightning infers it from the first tensor in a batch."""
+    try:
+        return extract_batch_size(data) or otherwise
+    except MisconfigurationException:
+        return otherwise
+
+
+def set_epoch(batch_sampler: Any, epoch: int) -> None:
+    for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
+        if callable(announce := getattr(sampler, "set_epoch", None)):
+            announce(epoch)
+
+
+@dataclass(frozen=True)
+class WorkerStart:
+    """Makes a loader's worker outlast the signal that asks its rank to finish a step, but not outlast the rank."""
+
+    users: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        if sys.platform == "linux":
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+        if self.users is not None:
+            self.users(worker)
+
+
+def _follow(parent: int) -> None:
+    while os.getppid() == parent:
+        received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+        if received is not None and received.si_pid == parent:
+            break
+    os._exit(0)

@@ -1,0 +1,112 @@
+"""The loaders of a stage, and the batch that is being worked on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from harness.distributed.world import World
+from harness.errors import PipelineError
+from harness.pipeline.settings import same_setting
+from harness.training.context import Context
+from harness.training.data.loader import EpochStart, Loader
+from harness.training.data.sharded import BatchSharding, ShardedLoader
+from harness.training.data.stream import StreamLoader
+from harness.training.seeding import derive, reseed
+from harness.training.state import DataPosition
+
+log = logging.getLogger(__name__)
+
+
+class StageData:
+    """Wraps the user's loaders, and tells the loops and `context.batch` which batch is current and if it counts."""
+
+    def __init__(self, context: Context, world: World, sharding: BatchSharding) -> None:
+        self._context, self._world, self._sharding = context, world, sharding
+        self.device = world.device
+        self.dummy = False
+        self.in_batch = False
+        self._earlier: tuple[tuple[int, int], ...] = ()
+        self._shape: DataPosition = {}
+
+    def wrap(self, loader: Any, loop: str) -> Loader:
+        if isinstance(loader, Loader):  # Lightning writes its loaders back into a user's CombinedLoader
+            loader = loader.original
+        if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+            sharded = ShardedLoader(loader, self._context, self._world.control, loop, self._sharding)
+            if self._sharding.stands_for == 1 or not sharded.sharded_by_user:
+                return sharded
+        if self._sharding.stands_for > 1:
+            raise PipelineError(
+                "a loader that shards itself cannot give one process the batches of several replicas; "
+                "verify with a map-style dataset and a sampler that is not distributed"
+            )
+        return StreamLoader(loader, self._context, self._world.control, loop)
+
+    def begin_training(
+        self, loaders: Sequence[Loader], start: EpochStart, saved: DataPosition | None, *, used_up: bool
+    ) -> bool:
+        """Start an epoch or, given a `position()`, go on with it. Returns whether it goes on.
+
+        An epoch whose batches are `used_up`, and which has only its validation left, goes on in any case.
+        """
+        before = saved or DataPosition()
+        self._shape = self._describe(loaders, start.accumulation)
+        consumed = tuple((size, micro_batches) for size, micro_batches in before.get("consumed", ()))
+        if consumed and not used_up and (reason := self._why_restart(loaders, before)):
+            log.warning("Epoch %d starts again from its first batch: %s.", start.epoch, reason)
+            consumed = ()
+        if (old := before.get("global_batch")) and old != self._shape["global_batch"]:
+            log.warning("The global batch changes from %s to %s.", old, self._shape["global_batch"])
+        replicas = self._context.groups["dp"].size
+        self._earlier = consumed[:-1] if consumed and consumed[-1][0] == replicas else consumed
+        for loader in loaders:
+            loader.begin(replace(start, consumed=consumed))
+        return bool(consumed)
+
+    def position(self, batches: int) -> DataPosition:
+        """What a checkpoint needs to go on after this epoch's first `batches`."""
+        micro_batches = batches - sum(micro_batches for _, micro_batches in self._earlier)
+        consumed = [*self._earlier, (self._context.groups["dp"].size, micro_batches)] if batches else []
+        return {**self._shape, "consumed": consumed}
+
+    def take(self, loaders: Sequence[Loader], *key: object) -> None:
+        """Make the batch that `loaders` yielded the current one, and seed the global generators for it."""
+        queued = [loader.queued.popleft() for loader in loaders if loader.queued]
+        self._context._batch = queued[0].batch if queued else None
+        self.dummy, self.in_batch = bool(queued) and all(each.dummy for each in queued), True
+        self.reseed(*key, self._context.groups["dp"].rank)
+
+    def release(self) -> None:
+        self._context._batch = None
+        self.dummy = self.in_batch = False
+
+    def reseed(self, *key: object) -> None:
+        reseed(derive(self._context.stage.seed, self._context.stage.name, *key), self.device)
+
+    def _describe(self, loaders: Sequence[Loader], accumulation: int) -> DataPosition:
+        sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
+        stage, plugins = self._context.stage, self._context.hook.implementers("harness_batch_sampler")
+        prefixes = tuple(f"plugins.{name}." for name in plugins)
+        return {
+            "batch_sizes": [loader.batch_size for loader in sharded],
+            "global_batch": sharded[0].global_batch(accumulation) if sharded else None,
+            "dealers": [plugins, {key: value for key, value in stage.settings.items() if key.startswith(prefixes)}],
+        }
+
+    def _why_restart(self, loaders: Sequence[Loader], before: DataPosition) -> str | None:
+        sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
+        if len(sharded) < len(loaders):
+            return "an IterableDataset cannot be resumed in the middle"
+        new = self._shape["batch_sizes"]
+        old = before.get("batch_sizes", new)
+        if old != new:
+            return f"the loader's batch size changed from {', '.join(map(str, old))} to {', '.join(map(str, new))}"
+        if not same_setting(before.get("dealers", self._shape["dealers"]), self._shape["dealers"]):
+            return "the settings of the plugin that shards the batches changed"
+        moved = before["consumed"][-1][0] != self._context.groups["dp"].size
+        if moved and (len(sharded) > 1 or sharded[0].sharded_by_user):
+            return "several loaders, or one that shards itself, cannot be resumed on another number of replicas"
+        return None

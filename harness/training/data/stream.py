@@ -1,0 +1,76 @@
+"""A loader without indices, such as one over an `IterableDataset`. It is passed through, and shards itself."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import DataLoader
+
+from harness.compat.loaders import copy_with
+from harness.distributed.group import Group
+from harness.errors import PipelineError
+from harness.training.context import Batch, Context
+from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart, count_samples, set_epoch
+from harness.training.seeding import reseed
+
+_DRY = object()
+
+
+class StreamLoader(Loader):
+    """Training ends with the first replica that runs dry; evaluation goes on, with dummy, until the last does."""
+
+    def __init__(self, original: Any, context: Context, control: Group, loop: str) -> None:
+        super().__init__(original, context, control, loop)
+        lengths = control.all_gather_object(sized_len(original), label="the loader's length")
+        known = [length for length in lengths if length is not None]
+        self._length = (min if self.training else max)(known) if known == lengths else None
+        self._inner = original
+        if isinstance(original, DataLoader):
+            self._inner = copy_with(original, worker_init_fn=WorkerStart(original.worker_init_fn))
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("this loader has no length")
+        return self._length
+
+    def view(self) -> Any:
+        return self.original
+
+    def batches(self, position: EpochStart) -> Iterator[Any]:
+        set_epoch(self._inner, position.epoch)
+        reseed(self.seed("stream", position.epoch, self.dp.rank))
+        source = iter(self._inner)
+        last, place = _DRY, 0
+        for number in count():
+            reseed(self.seed("stream", position.epoch, self.dp.rank, number))
+            data = next(source, _DRY)
+            sizes = self._sizes(0 if data is _DRY else count_samples(data, 1))
+            if not (all if self.training else any)(sizes):
+                return
+            if data is not _DRY:
+                last = data
+            if last is _DRY:
+                raise PipelineError(
+                    f"the {self.loop} loader of replica {self.dp.rank} is empty while others' are not; "
+                    "give each replica at least one batch, or use a map-style dataset"
+                )
+            if self.training and number % position.accumulation == 0:
+                place = 0
+            total = sum(sizes) * position.accumulation  # later batches of the step are taken to be of this size
+            start, scale = place + sum(sizes[: self.dp.rank]), self.dp.size / sum(sizes)
+            self.queued.append(
+                QueuedBatch(
+                    Batch(range(count_samples(last, 1)), sizes[self.dp.rank or 0], start, total, scale), data is _DRY
+                )
+            )
+            place += sum(sizes)
+            yield last
+
+    def _sizes(self, mine: int) -> list[int]:
+        """Each replica's batch size: the least among its sequence peers, so that all ranks decide alike."""
+        sizes = torch.zeros(self.dp.size, dtype=torch.int64, device="cpu").fill_(torch.iinfo(torch.int64).max)
+        sizes[self.dp.rank] = mine
+        self.control.all_reduce(sizes, "min", label="the next batch")
+        return sizes.tolist()

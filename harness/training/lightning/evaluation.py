@@ -1,0 +1,119 @@
+"""Lightning's evaluation and prediction loops, with dummy batches run and discarded."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import CombinedLoader
+
+from harness.training.data.loader import EpochStart, Loader
+from harness.training.lightning import metrics
+from harness.training.lightning.results import Results
+
+if TYPE_CHECKING:
+    from harness.training.lightning.trainer import StageTrainer
+
+
+def loaders_of(combined: CombinedLoader | None) -> list[Loader]:
+    assert combined is not None
+    return combined.flattened
+
+
+def limits(trainer: "StageTrainer", stage: RunningStage, loaders: Sequence[Loader]) -> list[int | float]:
+    """The batches to run of each loader. Lightning asks once, but a length can change from epoch to epoch."""
+    limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
+    lengths = [sized_len(loader) for loader in loaders]
+    return [_parse_num_batches(stage, float("inf") if length is None else length, limit) for length in lengths]
+
+
+@contextmanager
+def _discarded(trainer: "StageTrainer", discards: bool) -> Iterator[None]:
+    """Hide a batch from the user's callbacks and metrics. Plugins' callbacks see it, and can ask whether it counts."""
+    if not discards:
+        yield
+        return
+    callbacks = trainer.callbacks
+    with metrics.discarding(trainer.metrics):
+        trainer.callbacks = [callback for callback in callbacks if callback in trainer.aware_callbacks]
+        try:
+            yield
+        finally:
+            trainer.callbacks = callbacks
+
+
+class EvaluationLoop(_EvaluationLoop):
+    """Validation and test, in which every replica runs as many batches, and only real samples count."""
+
+    trainer: "StageTrainer"
+    _results: Results
+
+    def reset(self) -> None:
+        trainer, loaders = self.trainer, loaders_of(self._combined_loader)
+        self._name = "test" if trainer.testing else "validation"
+        trainer.world.guard.begin(f"starting {self._name}")
+        trainer.find_metrics()
+        for loader in loaders:
+            loader.begin(EpochStart(trainer.current_epoch))
+        self._max_batches = limits(
+            trainer, RunningStage.TESTING if trainer.testing else RunningStage.VALIDATING, loaders
+        )
+        super().reset()
+        trainer.stage_data.reseed(self._name, trainer.global_step)
+
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        trainer, loaders = self.trainer, loaders_of(self._combined_loader)
+        trainer.world.guard.begin(self._name)
+        current = loaders[dataloader_idx : dataloader_idx + 1] if self._is_sequential else loaders
+        trainer.stage_data.take(current, self._name, trainer.fit_loop.total_batch_idx, dataloader_idx, batch_idx)
+        with _discarded(trainer, trainer.stage_data.dummy):
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        trainer.stage_data.release()
+
+    def _store_dataloader_outputs(self) -> None:
+        self.trainer.world.guard.begin(f"ending {self._name}")
+        self._results.merge()
+        super()._store_dataloader_outputs()
+
+
+class PredictionLoop(_PredictionLoop):
+    """Prediction, in which callbacks see each sample once, whatever the layout."""
+
+    trainer: "StageTrainer"
+
+    def reset(self) -> None:
+        trainer, loaders = self.trainer, loaders_of(self._combined_loader)
+        trainer.world.guard.begin("starting prediction")
+        trainer.find_metrics()
+        for loader in loaders:
+            loader.begin(EpochStart(0))
+        self.max_batches = limits(trainer, RunningStage.PREDICTING, loaders)
+        super().reset()
+        trainer.stage_data.reseed("prediction")
+
+    def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        trainer = self.trainer
+        trainer.world.guard.begin("prediction")
+        trainer.world.guard.step = batch_idx
+        trainer.stage_data.take(
+            [loaders_of(self._combined_loader)[dataloader_idx]], "prediction", dataloader_idx, batch_idx
+        )
+        # Sequence peers predict the same samples, so the first one speaks for them.
+        with _discarded(trainer, trainer.stage_data.dummy or bool(trainer.context.groups["sp"].rank)):
+            super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        trainer.stage_data.release()
+
+    def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
+        self.current_batch_indices = list(self.trainer.context.batch.indices)
+        writers = [callback for callback in self.trainer.callbacks if isinstance(callback, BasePredictionWriter)]
+        if on_epoch := any(writer.interval.on_epoch for writer in writers):
+            self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
+        return on_epoch
+
+    def on_run_end(self) -> Any:
+        self.trainer.world.guard.begin("saving predictions", patient=True)
+        return super().on_run_end()

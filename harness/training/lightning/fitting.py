@@ -1,0 +1,270 @@
+"""Lightning's training loops, made to stop and resume only between steps.
+
+A checkpoint is taken as the next step or the next epoch is about to begin, when all that belongs to the last one is
+done: its validation, its schedulers and its logging. A signal adds a third moment, just before a step's validation. So
+a resume has only these states to restore, and none of Lightning's guesses at what was left undone apply.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ProgressBar, StochasticWeightAveraging
+from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import move_data_to_device
+
+from harness.errors import PipelineError
+from harness.training.data.loader import EpochStart
+from harness.training.lightning import metrics
+from harness.training.lightning.evaluation import limits, loaders_of
+from harness.training.lightning.quiet import quietly
+from harness.training.lightning.results import Results
+from harness.training.state import DataPosition, LoopState, RankState
+
+if TYPE_CHECKING:
+    from harness.training.lightning.trainer import StageTrainer
+
+
+def _epoch_validates(trainer: "StageTrainer") -> bool:
+    every = trainer.check_val_every_n_epoch
+    return trainer.enable_validation and (every is None or (trainer.current_epoch + 1) % every == 0)
+
+
+class _Fetcher(_PrefetchDataFetcher):
+    """Reports each batch as it is fetched, since Lightning has no hook before `on_before_batch_transfer`."""
+
+    def __init__(self, fetched: Callable[[], None]) -> None:
+        super().__init__()
+        self._fetched = fetched
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        self._fetched()
+        return batch
+
+
+class EpochLoop(_TrainingEpochLoop):
+    """The batches of one epoch. After each optimizer step the ranks agree on whether to stop."""
+
+    trainer: "StageTrainer"
+    batch_progress: Any
+    _results: Results
+    stepped = False
+    """Whether the last batch ended with an optimizer step, so that no gradients are pending."""
+    validates = False
+    """Whether the last batch is followed by a validation that has not finished."""
+
+    def __init__(self, trainer: "StageTrainer", min_steps: int | None, max_steps: int) -> None:
+        super().__init__(trainer, min_steps, max_steps)
+        self._batch_scope = ExitStack()
+
+    def take_batch(self) -> None:
+        """Called as soon as a batch is fetched, before any hook sees it."""
+        trainer = self.trainer
+        trainer.stage_data.take(loaders_of(trainer.fit_loop._combined_loader), "training", self.total_batch_idx + 1)
+        self._batch_scope.callback(trainer.stage_data.release)
+        if trainer.stage_data.dummy:
+            self._batch_scope.enter_context(metrics.discarding(trainer.metrics))
+
+    def reset(self) -> None:
+        """Leave the counters alone: `on_run_start` resets them, once it is known that the epoch starts anew."""
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        trainer, fit = self.trainer, self.trainer.fit_loop
+        saved, fit.resumed = fit.resumed, {}
+        loaders = loaders_of(fit._combined_loader)
+        trainer.find_metrics()
+        cycles = len(loaders) > 1 and data_fetcher.combined_loader._mode == "max_size_cycle"
+        start = EpochStart(trainer.current_epoch, trainer.accumulate_grad_batches, cycles=cycles)
+        used_up = bool(saved.get("validates")) and self.batch_progress.is_last_batch
+        if not trainer.stage_data.begin_training(loaders, start, saved.get("position"), used_up=used_up):
+            super().reset()
+        elif own := saved.get("own"):
+            self._results.restore(own["tallies"])
+            metrics.restore(trainer.metrics, own["metrics"])
+            self._results.restore_entries(own.get("entries", []), trainer.metrics)
+        self.stepped = False
+        data_fetcher.combined_loader.limits = limits(trainer, RunningStage.TRAINING, loaders)
+        iter(data_fetcher)
+        fit.follow_length(data_fetcher.length)
+        data_fetcher.fetched += self.batch_progress.current.ready
+        data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
+        if saved.get("validates"):
+            self.stepped = True
+            trainer._logger_connector._first_loop_iter = False  # as after a batch, or it would take the epoch for over
+            trainer.world.guard.step = self.global_step
+            self._end_batch(data_fetcher, validates=_epoch_validates(trainer))
+
+    def advance(self, data_fetcher: Any) -> None:
+        trainer = self.trainer
+        if self.stepped:
+            trainer.checkpointer.between_steps(trainer)
+        trainer.world.guard.step = step = self.global_step
+        # Hooks around the optimizer step may make calls that the other batches of the step do not.
+        ends_step = (self.batch_progress.current.ready + 1) % trainer.accumulate_grad_batches == 0
+        trainer.world.guard.begin("training", part=ends_step)
+        with self._batch_scope:
+            super().advance(data_fetcher)
+        self.stepped = self.global_step != step or not trainer.optimizers
+        if self.stepped:
+            self._agree()
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        due = super()._should_check_val_fx(data_fetcher)
+        if self.trainer._val_check_time_interval is not None:  # each rank has its own clock
+            self.trainer.world.guard.begin("training", part="the time to validate")
+            due = self.trainer.strategy.broadcast(due)
+        self._end_batch(data_fetcher, validates=due)
+
+    def _end_batch(self, data_fetcher: Any, *, validates: bool) -> None:
+        self.validates = validates
+        if validates:
+            self.trainer.checkpointer.before_validation(self.trainer)
+        super().on_advance_end(data_fetcher)
+        if validates:
+            self.validates = False
+            self.trainer.checkpointer.after_validation(self.trainer)
+            if self.stepped:
+                self._agree()
+
+    def _agree(self) -> None:
+        """On a signal that any rank got, and on `should_stop`. Between hosts, so no device is waited for."""
+        trainer = self.trainer
+        trainer.world.guard.begin("training", part="the end of the step")
+        flags = torch.tensor([trainer.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu")
+        trainer.world.control.all_reduce(flags, "max", label="the end of the step")
+        trainer.stopping, trainer.should_stop = map(bool, flags.tolist())
+
+    def _should_check_val_fx(self, data_fetcher: Any) -> bool:
+        return self.validates
+
+    def _broadcast_sigterm_tensor(self) -> None:
+        """Skip Lightning's broadcast before each batch, which waits for the device. `_agree` does its job."""
+
+
+class FitLoop(_FitLoop):
+    """The epochs of a stage. It knows where training stands, for the checkpointer to save and to restore."""
+
+    trainer: "StageTrainer"
+    epoch_loop: EpochLoop
+    epoch_progress: Any
+    resumed: LoopState
+    """What the checkpoint says about the epoch, until the epoch has taken it up."""
+
+    def __init__(self, trainer: "StageTrainer", min_epochs: int | None, max_epochs: int | None) -> None:
+        super().__init__(trainer, min_epochs, max_epochs)
+        self.resumed = {}
+        self._cut_short: LoopState | None = None
+
+    @property
+    def _mid_epoch(self) -> bool:
+        return bool(self.epoch_progress.current.started > self.epoch_progress.current.processed)
+
+    @property
+    def done(self) -> bool:
+        with quietly():  # Lightning says why, into the middle of the progress bar
+            return not self.resumed.get("validates") and super().done
+
+    def validates_within_next_step(self) -> bool:
+        """Whether `val_check_interval` puts a validation between two accumulated batches of the coming step."""
+        trainer, batches = self.trainer, self.epoch_loop.batch_progress
+        if not isinstance(trainer.val_check_batch, int) or not _epoch_validates(trainer):
+            return False
+        in_epoch = batches.current.ready if self._mid_epoch else 0
+        done = batches.total.ready if trainer.check_val_every_n_epoch is None else in_epoch
+        return any((done + ahead) % trainer.val_check_batch == 0 for ahead in range(1, trainer.accumulate_grad_batches))
+
+    def loop_state(self) -> LoopState:
+        if self._cut_short is not None:
+            return self._cut_short
+        batches = self.epoch_loop.batch_progress.current.completed if self._mid_epoch else 0
+        results = self.epoch_loop._results
+        own = RankState(
+            tallies=results.tallies(), entries=results.entries(), metrics=metrics.snapshot(self.trainer.metrics)
+        )
+        return LoopState(
+            loop=self.state_dict(),
+            position=self.trainer.stage_data.position(batches),
+            logged=move_data_to_device(dict(self.trainer.callback_metrics), "cpu"),
+            validates=self.epoch_loop.validates,
+            own=move_data_to_device(own, "cpu") if self._mid_epoch else None,
+        )
+
+    def setup_data(self) -> None:
+        super().setup_data()
+        if self._combined_loader is not None and not isinstance(self._data_fetcher, _Fetcher):
+            self._data_fetcher = _Fetcher(self.epoch_loop.take_batch)
+            self._data_fetcher.setup(self._combined_loader)
+
+    def run(self) -> None:
+        if self.is_resuming:
+            self._settle()
+        self.setup_data()
+        if self.max_batches == 0:
+            raise PipelineError(
+                "the training loader gives the replicas no batch; check the data, lower the batch size, "
+                "or use neither `drop_last` nor `remainder: drop`",
+                key="data",
+            )
+        super().run()
+
+    def on_run_start(self) -> None:
+        self.trainer.stop.deferred = True
+        super().on_run_start()
+
+    def on_advance_start(self) -> None:
+        trainer = self.trainer
+        if self.epoch_loop.batch_progress.total.ready and not self.resumed:
+            trainer.checkpointer.between_steps(trainer)
+        trainer.world.guard.begin("starting an epoch")
+        trainer.stage_data.reseed("epoch", trainer.current_epoch)
+        if not self._mid_epoch:
+            super().on_advance_start()
+            return
+        # Like Lightning, a resumed epoch does not start twice, but these cannot go on without being told.
+        for callback in trainer.callbacks:
+            if isinstance(callback, ProgressBar | GradientAccumulationScheduler | StochasticWeightAveraging):
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
+
+    def on_advance_end(self) -> None:
+        # Lightning ends an epoch that `max_steps` cuts short; with a higher limit it should go on instead.
+        batches = self.epoch_loop.batch_progress
+        used_up = batches.is_last_batch or batches.current.ready == self.max_batches
+        cut_short = self.epoch_loop.done and not used_up
+        self._cut_short = self.loop_state() if cut_short else None
+        self.trainer.world.guard.begin("ending an epoch")
+        self.epoch_loop._results.merge()
+        super().on_advance_end()
+
+    def on_run_end(self) -> None:
+        self.trainer.world.guard.begin("ending training", patient=True)
+        super().on_run_end()
+        self.trainer.checkpointer.after_last_step(self.trainer)
+
+    def follow_length(self, length: int | None) -> None:
+        if length and length != self.max_batches:
+            self.max_batches = length
+            if isinstance(self.trainer.val_check_interval, float):
+                self.trainer.val_check_batch = max(int(length * self.trainer.val_check_interval), 1)
+
+    def _settle(self) -> None:
+        """Bring the loaded progress to one of the states above. An ordinary checkpoint is from just before one."""
+        epochs, batches = self.epoch_progress, self.epoch_loop.batch_progress
+        self.epoch_loop._batches_that_stepped += batches.total.processed - batches.total.completed
+        if batches.is_last_batch and batches.current.processed and not self.resumed.get("validates"):
+            epochs.total.processed, epochs.current.processed = epochs.total.started, epochs.current.started
+        for tracker in (batches.total, batches.current):
+            tracker.ready = tracker.started = tracker.completed = tracker.processed
+        for tracker in (epochs.total, epochs.current):
+            tracker.ready, tracker.completed = tracker.started, tracker.processed
+        if "position" not in self.resumed:
+            mid_epoch = self._mid_epoch and batches.current.ready
+            consumed = [(self.trainer.context.groups["dp"].size, batches.current.ready)] if mid_epoch else []
+            self.resumed["position"] = DataPosition(consumed=consumed)
+        logged = move_data_to_device(self.resumed.get("logged", {}), self.trainer.world.device)
+        self.trainer.callback_metrics.update(logged)
+        for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
+            loop.on_iteration_done()

@@ -1,0 +1,88 @@
+"""From a module that has just been built to one that is ready for its first batch."""
+
+from collections.abc import Iterator
+
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from harness.errors import PipelineError
+from harness.training import fsdp
+from harness.training.checkpoints import frozen
+from harness.training.checkpoints.checkpointer import Checkpointer
+from harness.training.checkpoints.restorer import Restorer
+from harness.training.context import Context
+from harness.training.lightning.trainer import StageTrainer
+
+
+def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Checkpointer) -> Iterator[None]:
+    """The whole sequence, for every action. The strategy's `setup` starts it.
+
+    By then the module has been built, and Lightning has called `prepare_data`, `setup` and `configure_model`.
+    """
+    module, strategy, context = trainer.lightning_module, trainer.strategy, trainer.context
+    fits = context.stage.action == "fit"
+    trainer.world.guard.begin("loading", patient=True)
+
+    transform(module, context)
+
+    if _has_lazy_parameters(module):  # they get their shapes from their weights, and cannot be sharded without
+        restorer.load_weights_from(module, frozen.sample_parameters(module))
+    # Frozen parameters are recognised by a few of their values, which are at hand only while they are whole.
+    frozen_names, samples = frozen.names(module), frozen.sample_parameters(module)
+    strategy.convert_module()
+    we_shard = context.groups["fsdp"].size > 1 and not _sharded_parameters(module)
+    if we_shard:
+        fsdp.shard(module, context, trainer.world, strategy.layout)
+    strategy.note_sharding(by_us=we_shard)
+
+    # As in Lightning, weights are loaded before DDP wraps the module, since `on_load_checkpoint` may add parameters.
+    reproducible = restorer.load_weights(trainer, samples, frozen_names)
+    strategy.model_to_device()
+    strategy.replicate()
+
+    if fits:
+        checkpointer.start(trainer, reproducible, restorer.step)
+        strategy.setup_optimizers(trainer)
+    strategy.setup_precision_plugin()
+
+    yield  # Lightning calls `on_fit_start`, and then restores the optimizers, the schedulers and the loops' counters.
+
+    restorer.restore_training_state(trainer)
+
+
+def transform(module: LightningModule, context: Context) -> None:
+    """Let the plugins change the module in place."""
+
+    def refuse_answer(plugin: str, answer: object) -> None:
+        if answer is not None and answer is not module:
+            raise PipelineError("harness_transform_model must change the module in place, and return nothing")
+
+    sharded_itself = bool(_sharded_parameters(module))
+    context.hook.reviewed("harness_transform_model", refuse_answer, module=module, context=context)
+    if not sharded_itself and context.stage.action == "fit":
+        _refuse_unaveraged(module, context)
+
+
+def _refuse_unaveraged(module: nn.Module, context: Context) -> None:
+    """A module with sharded parameters gets neither DDP nor FSDP2 from us, so the plugin must have covered them all."""
+    sharded, replicas = _sharded_parameters(module), set(context.groups["dp"].ranks)
+    if not sharded or len(replicas) == 1:
+        return
+    for name, parameter in module.named_parameters():
+        spans_replicas = name in sharded and replicas <= set(sharded[name].device_mesh.mesh.flatten().tolist())
+        if parameter.requires_grad and not spans_replicas:
+            raise PipelineError(
+                f"harness_transform_model has sharded some parameters, but nothing would average the "
+                f"gradient of {name} over the `dp` group; apply `fully_shard` to every trainable "
+                "parameter over that group, or run one replica",
+                key="plugins",
+            )
+
+
+def _sharded_parameters(module: nn.Module) -> dict[str, DTensor]:
+    return {name: each for name, each in module.named_parameters() if isinstance(each, DTensor)}
+
+
+def _has_lazy_parameters(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.parameters()))

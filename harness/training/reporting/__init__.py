@@ -1,0 +1,1 @@
+"""What a stage tells people: loggers, the progress bar and saved predictions."""

@@ -1,0 +1,61 @@
+"""What a checkpoint holds beside Lightning's own state. These keys are stored, so none may be renamed."""
+
+from typing import Any, NotRequired, TypedDict
+
+Samples = dict[str, list[float]]
+"""A few values of each parameter, by which a reader tells whether it holds the same one."""
+
+
+class DataPosition(TypedDict, total=False):
+    """How far the epoch's data has been consumed, and the settings under which that holds."""
+
+    consumed: list[tuple[int, int]]
+    """For each layout that the epoch has run on: its number of replicas, and the batches that each of them took."""
+    batch_sizes: list[int | None]
+    global_batch: int | None
+    dealers: list[Any]
+    """The names of the plugins that shard the batches, and their settings."""
+
+
+class RankState(TypedDict):
+    """What differs by rank in the middle of an epoch. It is stored as `rank-N.pt`."""
+
+    tallies: list[Any]
+    """The running sums behind `self.log(..., on_epoch=True)`."""
+    entries: NotRequired[list[Any]]
+    """The other values that wait for the end of the epoch: metric objects, and those logged outside of a batch."""
+    metrics: dict[str, dict[str, Any]]
+    """The states of the torchmetrics objects."""
+
+
+class LoopState(TypedDict, total=False):
+    """Where training stands. A checkpoint of stock Lightning has only `loop`."""
+
+    loop: dict[str, Any]
+    """Lightning's progress counters."""
+    position: DataPosition
+    logged: dict[str, Any]
+    """`trainer.callback_metrics`, which callbacks and schedulers monitor."""
+    validates: bool
+    """Whether the last step's validation is still to be run."""
+    own: RankState | None
+
+
+class SavedState(TypedDict):
+    """The entry `harness` of `state.pt`."""
+
+    position: DataPosition
+    logged: dict[str, Any]
+    validates: NotRequired[bool]
+    open_row: NotRequired[dict[str, Any] | None]
+    """The last line of `metrics.jsonl`, if that validation will add to it."""
+    frozen: Samples
+    """The frozen parameters that the checkpoint leaves out."""
+    weights_from: list[tuple[str, str, str]]
+    """The submodule, source and pick of each entry, which say where to get those parameters."""
+    replicas: list[list[int]]
+    """The `dp` groups. Only on the same ones does a rank take up its `RankState`."""
+    stopped_by: dict[str, Any] | None
+    """If training was stopped early: the settings under which it stays stopped."""
+    thawed_or_frozen: dict[str, bool]
+    """`requires_grad` of the parameters where training has changed it."""

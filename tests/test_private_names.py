@@ -1,0 +1,180 @@
+"""The private names of torch, Lightning and torchmetrics: used in two packages alone, and all still there.
+
+An override or an assignment would silently do nothing if its name moved.
+"""
+
+import ast
+import inspect
+import re
+from functools import cache
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+ROOT = Path(__file__).parent.parent
+INTERNALS = sorted([*ROOT.glob("harness/training/lightning/*.py"), *ROOT.glob("harness/compat/*.py")])
+OTHERS = sorted({*ROOT.glob("harness/**/*.py"), *ROOT.glob("plugins/**/*.py")} - {*INTERNALS})
+
+LOOPS, CONNECTORS = "lightning.pytorch.loops", "lightning.pytorch.trainer.connectors"
+PRIVATE = {
+    "lightning.pytorch:LightningModule": "_device_mesh",
+    "lightning.pytorch:Trainer": "_checkpoint_connector _data_connector _logger_connector _signal_connector",
+    "lightning.pytorch.strategies:DDPStrategy": "_layer_sync",
+    "lightning.pytorch.utilities:CombinedLoader": "_mode",
+    f"{LOOPS}:_FitLoop": "_combined_loader _data_fetcher",
+    f"{LOOPS}:_TrainingEpochLoop": "_batches_that_stepped _broadcast_sigterm_tensor "
+    "_on_after_fetch _on_before_fetch _results _should_check_val_fx",
+    f"{LOOPS}:_EvaluationLoop": "_combined_loader _evaluation_step _is_sequential _max_batches _results "
+    "_store_dataloader_outputs",
+    f"{LOOPS}:_PredictionLoop": "_combined_loader _predict_step _store_data_for_prediction_writer",
+    f"{LOOPS}.fetchers:_PrefetchDataFetcher": "_start_profiler _stop_profiler",
+    f"{CONNECTORS}.checkpoint_connector:_CheckpointConnector": "_loaded_checkpoint",
+    f"{CONNECTORS}.data_connector": "_parse_num_batches",
+    f"{CONNECTORS}.data_connector:_DataConnector": "_prepare_dataloader",
+    f"{CONNECTORS}.logger_connector:_LoggerConnector": "_first_loop_iter",
+    f"{CONNECTORS}.logger_connector.result": "_ResultCollection",
+    f"{CONNECTORS}.signal_connector": "_SignalConnector",
+    "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch.cuda": "_is_in_bad_fork",
+    "torch.distributed": "_broadcast_coalesced",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
+    "torch.nn.parallel:DistributedDataParallel": "_post_forward _remove_autograd_hooks",
+    "torch.serialization": "_get_layout",
+    "torch.utils.data:DataLoader": "_iterator",
+    "torch.utils.data._utils.worker": "_worker_loop",
+    "torchmetrics:Metric": "_computed _reductions _sync_dist _update_count",
+}
+ONLY_WITH_NCCL, SET_FROM_OUTSIDE = "_dump_nccl_trace", "_val_check_time_interval"
+LISTED = {
+    "_exit",
+    "_ddp_params_and_buffers_to_ignore",
+    ONLY_WITH_NCCL,
+    SET_FROM_OUTSIDE,
+    *re.findall(r"\b_\w+", str(PRIVATE)),
+}
+ELSEWHERE = {
+    *("_batch", "_checker"),  # ours
+    *(
+        "_asdict",
+        "_clear",
+        "_current_frames",
+        "_make",
+        "_exit",
+        "_getframe",
+        "_is_protocol",
+        "_replace",
+        "_run_exitfuncs",
+    ),  # Python's
+    *("_class_name", "_diffusers_version", "_no_split_modules"),  # diffusers'
+    *("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"),  # in the keys of LongLive's files
+}
+
+
+def is_private(name):
+    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*(?<!_)", name)
+
+
+@cache
+def names_in(path):
+    """The private names that a file mentions, and those of them that it defines."""
+    mentioned, defined = set(), set()
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    pieces = {piece for node in nodes if isinstance(node, ast.JoinedStr) for piece in node.values}
+    for node in [node for node in nodes if node not in pieces]:
+        fields = [getattr(node, field, None) for field in ("attr", "id", "name", "arg", "value")]
+        if isinstance(node, ast.ImportFrom | ast.alias):
+            fields += (node.name if isinstance(node, ast.alias) else node.module).split(".")
+        names = set(filter(is_private, fields))
+        mentioned |= names
+        assigns = isinstance(getattr(node, "ctx", None), ast.Store) and ast.unparse(node).count(".") <= 1
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) or (assigns and re.match(r"(self\.)?_", ast.unparse(node))):
+            defined |= names
+    return mentioned, defined
+
+
+def foreign_names(paths):
+    return {name for mentioned, defined in map(names_in, paths) for name in mentioned - defined}
+
+
+@cache
+def assigned_by(cls):
+    try:
+        return set(re.findall(r"self\.(_\w+)(?:: [^=\n]+)? = ", inspect.getsource(cls)))
+    except (OSError, TypeError):  # not written in Python
+        return set()
+
+
+def has(owner, name):
+    return hasattr(owner, name) or any(name in assigned_by(cls) for cls in getattr(owner, "__mro__", ()))
+
+
+@cache
+def classes_of(path):
+    module = ".".join(path.with_suffix("").relative_to(ROOT).parts).removeprefix("plugins.").removesuffix(".__init__")
+    nodes = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)]
+    return {resolve_name(f"{module}:{node.name}"): ast.unparse(node) for node in nodes}
+
+
+def classes_in(paths):
+    return {cls: source for path in paths for cls, source in classes_of(path).items()}
+
+
+def inherited_names(paths):
+    """The private names that the classes of `paths` share with a base class from torch, Lightning or torchmetrics."""
+    return {
+        name
+        for cls, source in classes_in(paths).items()
+        for name in re.findall(r"(?:self\.|def )(_[a-z]\w*)", source)
+        if any(has(base, name) for base in cls.__mro__ if base.__module__.startswith(("torch", "lightning")))
+    }
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("owner", PRIVATE)
+def test_each_name_is_where_it_is_expected(owner):
+    assert [name for name in PRIVATE[owner].split() if not has(resolve_name(owner), name)] == []
+
+
+@pytest.mark.gpu
+def test_the_recorder_of_nccl_is_where_it_is_expected():
+    assert hasattr(resolve_name("torch._C._distributed_c10d"), ONLY_WITH_NCCL)
+
+
+def test_a_trainer_notes_an_interval_of_time_where_it_is_expected():
+    trainer = Trainer(
+        plugins=[LightningEnvironment()], accelerator="cpu", logger=False, val_check_interval={"hours": 1}
+    )
+    assert getattr(trainer, SET_FROM_OUTSIDE) == 3600
+
+
+def test_the_list_is_complete_and_holds_nothing_unused():
+    used = foreign_names(INTERNALS) | inherited_names(INTERNALS)
+    assert used - LISTED == set()
+    assert {name for names in PRIVATE.values() for name in names.split()} - used == set()
+
+
+def test_a_method_overrides_one_or_is_called_by_the_core():
+    """Private classes have public methods too."""
+    core = "".join(path.read_text() for path in ROOT.glob("harness/**/*.py"))
+    idle = [
+        f"{cls.__name__}.{name}"
+        for cls in classes_in(INTERNALS)
+        for name, member in vars(cls).items()
+        if inspect.isfunction(member) and member.__module__ == cls.__module__
+        if not any(hasattr(base, name) for base in cls.__mro__[1:])
+        if not name.startswith("__") and not re.search(rf"(?<!super\(\))\.{name}\b", core)
+    ]
+    assert idle == []
+
+
+def test_no_other_file_uses_one():
+    assert foreign_names(OTHERS) - ELSEWHERE == set()
+    assert inherited_names(OTHERS) == set()
+
+
+def test_torchmetrics_syncs_through_the_method_that_is_replaced():
+    assert "self._sync_dist(" in inspect.getsource(resolve_name("torchmetrics:Metric.sync"))
