@@ -1,6 +1,7 @@
 """What a rollout can start from when there is no clip: prompts, or images."""
 
 import hashlib
+import logging
 import re
 import zlib
 from collections.abc import Sequence
@@ -15,8 +16,13 @@ from torch.utils.data import DataLoader, Dataset
 
 import harness
 from harness_plugins.video.data import IMAGE_SUFFIXES, VideoItem, collate, read_image
+from harness_plugins.video.data.text import TextReader, checked_encoding
+
+logger = logging.getLogger(__name__)
 
 KEY = "data.source"
+SHOT_SEPARATOR = re.compile(r"\s\|\s")
+"""A bar between spaces of any kind: text that is pasted from a web page often has no-break spaces."""
 
 
 class PromptData(LightningDataModule):
@@ -29,6 +35,7 @@ class PromptData(LightningDataModule):
         width: See `height`.
         shot_frames: How long each shot but the last is.
         batch_size: Videos that a replica rolls out at once.
+        encoding: The code page of those text files that are not Unicode.
     """
 
     def __init__(
@@ -38,17 +45,22 @@ class PromptData(LightningDataModule):
         width: PositiveInt,
         shot_frames: PositiveInt = 81,
         batch_size: PositiveInt = 1,
+        encoding: str | None = None,
     ) -> None:
         super().__init__()
         self.source = Path(source).expanduser()
         self.height, self.width, self.shot_frames, self.batch_size = height, width, shot_frames, batch_size
+        self.encoding = checked_encoding(encoding)
 
     def prompts(self) -> list["_Prompt"]:
+        return self._read_prompts(TextReader(self.encoding))
+
+    def _read_prompts(self, reader: TextReader) -> list["_Prompt"]:
         if self.source.is_dir() or self.source.suffix.lower() in IMAGE_SUFFIXES:
             files = sorted(self.source.iterdir()) if self.source.is_dir() else [self.source]
-            found = [_of_image(file) for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+            found = [_of_image(file, reader) for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
         else:
-            lines = enumerate(_read(self.source).splitlines(), start=1)
+            lines = enumerate(_read_text(self.source, reader).splitlines(), start=1)
             found = [_Prompt(f"{number:04}-{_slug(line)}", line, None) for number, line in lines if line.strip()]
         if not found:
             raise harness.PipelineError(f"{self.source} holds no prompts or images; add some", key=KEY)
@@ -59,7 +71,13 @@ class PromptData(LightningDataModule):
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def predict_dataloader(self) -> DataLoader[VideoItem]:
-        dataset = _Prompts(self.prompts(), self.height, self.width, self.shot_frames)
+        reader = TextReader(self.encoding)
+        prompts = self._read_prompts(reader)
+        # The checks before a run and every rank read the same files, so warn only here and on one rank.
+        if self.trainer is None or self.trainer.is_global_zero:
+            for warning in reader.warnings():
+                logger.warning("%s", warning)
+        dataset = _PromptDataset(prompts, self.height, self.width, self.shot_frames)
         return DataLoader(dataset, self.batch_size, collate_fn=collate)
 
 
@@ -70,11 +88,11 @@ class _Prompt(NamedTuple):
 
     @property
     def shots(self) -> list[str]:
-        return [shot.strip() for shot in self.text.split(" | ")]
+        return [shot.strip() for shot in SHOT_SEPARATOR.split(self.text)]
 
 
 @dataclass(frozen=True)
-class _Prompts(Dataset[VideoItem]):
+class _PromptDataset(Dataset[VideoItem]):
     prompts: Sequence[_Prompt]
     height: int
     width: int
@@ -92,24 +110,23 @@ class _Prompts(Dataset[VideoItem]):
         return VideoItem(video=video, valid=valid, shot=shot, captions=prompt.shots, name=prompt.name)
 
 
-def _of_image(image: Path) -> _Prompt:
+def _of_image(image: Path, reader: TextReader) -> _Prompt:
     if not image.is_file():
         raise harness.PipelineError(f"there is no image {image}; name one that exists", key=KEY)
     caption = image.with_suffix(".txt")
-    return _Prompt(image.name.replace(".", "-"), _read(caption) if caption.exists() else "", image)
+    return _Prompt(image.name.replace(".", "-"), _read_text(caption, reader) if caption.exists() else "", image)
 
 
-def _read(file: Path) -> str:
+def _read_text(file: Path, reader: TextReader) -> str:
     try:
-        text = file.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        message = f"cannot read {file}: {error.strerror}. Name a text file of prompts, or images"
+        return reader.read(file)
+    except harness.PipelineError as error:
+        # The reader blames `data.root`, which is a setting of `VideoData` and not of this class.
+        (problem,) = error.problems
+        if problem.key != "data.root":
+            raise
+        message = f"{problem.message}. Name a text file of prompts, or images; for clips use VideoData"
         raise harness.PipelineError(message, key=KEY) from None
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:  # UTF-16 without a mark decodes, with NULs between its letters
-        raise harness.PipelineError(f"{file} is not UTF-8 text. Save it as UTF-8; for clips use VideoData", key=KEY)
-    return text
 
 
 def _slug(prompt: str) -> str:

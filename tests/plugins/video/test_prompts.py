@@ -59,14 +59,42 @@ def test_shots_follow_each_other_and_the_last_goes_on(tmp_path):
     assert batch["shot"].tolist() == [[0, 0, 1, 1, 2, 2], [0] * 6]
 
 
+def shots_of(source, **settings):
+    return [batch["captions"][0] for batch in PromptData(source, 16, 16, **settings).predict_dataloader()]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_saved_forms_of_a_prompt_file_read_alike(tmp_path, caplog, encoding):
+    (tmp_path / "prompts.txt").write_bytes("a café\xa0|\xa0at night\r\n\r\na “dog” \r\n".encode(encoding))
+    assert shots_of(tmp_path / "prompts.txt") == [["a café", "at night"], ["a “dog”"]]
+    assert caplog.text.count("prompts.txt ('café' in Windows-1252)") == (encoding == "cp1252")
+
+
+def test_a_named_code_page_serves_prompt_files_and_the_prompts_of_images(tmp_path, caplog):
+    Image.new("RGB", (16, 16)).save(tmp_path / "cat.png")
+    (tmp_path / "cat.txt").write_bytes("Кошка спит".encode("cp1251"))
+    for source in ("cat.txt", "cat.png"):
+        assert shots_of(tmp_path / source, encoding="cp1251") == [["Кошка спит"]]
+    assert not caplog.text
+    with pytest.raises(PipelineError, match=r"data\.encoding: 'ansi-ish' is not"):
+        PromptData(tmp_path, 16, 16, encoding="ansi-ish")
+
+
+def test_the_fingerprint_that_run_folders_hold_stays_the_same(tmp_path):
+    (tmp_path / "prompts.txt").write_bytes("a café | at night \r\n\r\na dog\r\n".encode("utf-8-sig"))
+    fingerprint = PromptData(tmp_path / "prompts.txt", 16, 16).fingerprint()
+    assert fingerprint == "e30be2de78da9cae5874c24335caa91e095fc92c8985f6754adf4a26b692abfc"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("none.txt", None, "No such file"),
         ("none.png", None, "there is no image"),
         ("empty.txt", b"\n \n", "holds no prompts"),
-        ("clip.mp4", b"\xff\xfe\x80", "for clips use VideoData"),
-        ("wide.txt", "a cat".encode("utf-16-le"), "Save it as UTF-8"),
+        ("clip.mp4", b"\0\0\0 ftypisom\xff\x80", r"data\.source: .*for clips use VideoData"),
+        ("wide.txt", "a cat".encode("utf-16-le"), "save it as UTF-8"),
+        ("prompts.xlsx", b"PK\x03\x04\x14", "is a workbook"),
     ],
 )
 def test_a_source_without_prompts_is_refused(tmp_path, name, content, message):

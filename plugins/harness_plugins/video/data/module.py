@@ -15,6 +15,7 @@ from harness_plugins.video.data.dataset import ClipDataset, VideoItem, collate
 from harness_plugins.video.data.names import digest
 from harness_plugins.video.data.samples import Sample
 from harness_plugins.video.data.scan import Fault, Scan, Scanner
+from harness_plugins.video.data.text import checked_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class VideoData(LightningDataModule):
             table=Path(table) if table else None,
             columns=Columns(path_column, caption_column),
             captions=captions,
-            encoding=encoding and _checked_encoding(encoding),
+            encoding=checked_encoding(encoding),
         )
         self._splits: dict[Split, Sequence[Sample]] = {}
 
@@ -177,15 +178,6 @@ class VideoData(LightningDataModule):
             "train": [sample for sample in samples if sample.source not in held_out],
             "eval": [sample for sample in samples if sample.source in held_out],
         }
-
-
-def _checked_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        message = f"{name!r} is not a text encoding; use a name such as cp1250, cp1251, gbk, cp932 or mac_roman"
-        raise harness.PipelineError(message, key="data.encoding") from None
-    return name
 
 
 def check_inputs(stage: harness.Stage, folder: Path, *, with_times: bool = False) -> str | None:

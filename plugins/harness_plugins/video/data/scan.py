@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import harness
 from harness_plugins.video.data.columns import Columns
 from harness_plugins.video.data.layouts import Listing
-from harness_plugins.video.data.names import printable, safe_names
+from harness_plugins.video.data.names import first_few, printable, safe_names
 from harness_plugins.video.data.probes import Probed, cache_folder, probe_all, remember
 from harness_plugins.video.data.samples import Listed, Sample, Shot
 from harness_plugins.video.data.text import TextReader, mistake
@@ -64,7 +64,7 @@ class Scanner:
             if not found:
                 samples.append(sample)
 
-        self._refuse(root, faults, len(samples), len(listing.samples))
+        self._refuse(root, faults, len(samples), len(listing.samples), reader)
         warnings = list(_doubts(reader, listing))
         if faults:
             skipped = f"Skipping {len(listing.samples) - len(samples):,} of {len(listing.samples):,} samples."
@@ -76,11 +76,15 @@ class Scanner:
             resampled = f", {length} at {self.fps:g} fps" if self.fps else ""
             yield "short", f"{sample.source} has {sample.length(None)} frames{resampled}, and needs {self.min_frames}"
 
-    def _refuse(self, root: Path, faults: Mapping[Fault, Sequence[str]], good: int, total: int) -> None:
+    def _refuse(
+        self, root: Path, faults: Mapping[Fault, Sequence[str]], good: int, total: int, reader: TextReader
+    ) -> None:
         if good and faults.keys() <= self.skip:
             return
         lines = [printable(f"{total - good:,} of the {total:,} samples in {root} cannot be used.")]
         lines += _report(root, faults)
+        # A table that was read in the wrong code page names videos that do not exist.
+        lines += reader.warnings()
         if good:
             lines.append(
                 f"To train on the other {good:,}, set `data.skip: [{', '.join(sorted({*faults, *self.skip}))}]`."
@@ -125,23 +129,16 @@ def _report(root: Path, faults: Mapping[Fault, Sequence[str]]) -> Iterator[str]:
 
 
 def _doubts(reader: TextReader, listing: Listing) -> Iterator[str]:
-    if reader.guesses:
-        yield printable(
-            f"Not UTF-8, so read as Windows-1252: {_some(reader.guesses)}. If that is wrong, set `data.encoding`"
-        )
+    yield from reader.warnings()
     if moved := listing.locator.guesses:
         yield printable(
-            f"Not there any more, so taken to mean the table's own folder: {_some(moved)}. "
+            f"Not there any more, so taken to mean the table's own folder: {first_few(moved)}. "
             "If the videos in that folder are others of the same names, correct the paths"
         )
     if listing.passed_over:
-        yield printable(f"Not used, because of their format: {_some(listing.passed_over)}. Convert them to mp4")
+        yield printable(f"Not used, because of their format: {first_few(listing.passed_over)}. Convert them to mp4")
     if unread := listing.unread():
         yield printable(
-            f"The videos have no captions; none were recognised in {_some(unread)}. "
+            f"The videos have no captions; none were recognised in {first_few(unread)}. "
             "To use a table, set `data.table`; to silence this, set `data.captions: false`"
         )
-
-
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:3]) + (f" and {len(items) - 3:,} more" if len(items) > 3 else "")

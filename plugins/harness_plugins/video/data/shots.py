@@ -30,7 +30,7 @@ def shot_caption(tree: Tree, video: str, reader: TextReader, columns: Columns) -
     if file is None:
         return None
     path = tree.root / file
-    line, value = next(json_values(path, reader.read(path)), (1, None))
+    line, value = next(iter(json_values(path, reader.read(path))), (1, None))
     if isinstance(value, dict):
         # In the order of the names: these files often hold several wordings, of which `caption` is the one in use.
         places = [place for name in columns.caption_names for place in matching(value, [name])]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from harness_plugins.video.data.columns import Columns, matching
 from harness_plugins.video.data.csv_table import csv_records
 from harness_plugins.video.data.json_table import json_records
-from harness_plugins.video.data.text import TextReader, mistake
+from harness_plugins.video.data.text import Location, TextReader, mistake
 from harness_plugins.video.data.tree import is_video
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
@@ -15,7 +15,9 @@ PROMPT_FILES = ("prompt.txt", "prompts.txt")
 
 
 class Row(NamedTuple):
-    line: int
+    """One video of a table, with its path as the table writes it."""
+
+    line: Location
     path: str
     caption: str | None
     """`None` where the cell is empty; empty in a table that lists nothing but paths."""
@@ -38,7 +40,7 @@ def read_table(path: Path, reader: TextReader, columns: Columns, *, captions: bo
 def _rows(
     path: Path,
     headers: Sequence[str],
-    records: Sequence[tuple[int, Sequence[object]]],
+    records: Sequence[tuple[Location, Sequence[object]]],
     columns: Columns,
     captions: bool,
 ) -> list[Row]:
@@ -81,7 +83,7 @@ def _only(
     return [max(values, default="") for values in filled]
 
 
-def cell_text(path: Path, line: int, value: object) -> str:
+def cell_text(path: Path, line: Location, value: object) -> str:
     if isinstance(value, list):  # FastVideo keeps alternative captions in a list
         value = value[0] if value else None
     if value is None:

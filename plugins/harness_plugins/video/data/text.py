@@ -1,45 +1,55 @@
-"""Text files as editors and spreadsheets save them."""
+"""Text files as editors and spreadsheets save them: captions, tables and prompts."""
 
-import codecs
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
+import ftfy
+
 import harness
-from harness_plugins.video.data.names import printable
+from harness_plugins.video.data.names import first_few, printable
 
-BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+Location = int | str
+"""Where in a file something is: a line number or, where the parser gives none, words such as `record 3`."""
 
-_ACCENTED = "À-ÖØ-öø-ÿŒœŠšŽžŸ"
-NOT_WESTERN = re.compile(
-    "|".join(
-        [
-            r"[^\x00-\x7f\xa0]{4}",  # Cyrillic, Greek or East Asian words
-            "[a-z][À-ÖØ-ÞŒŠŽŸ]",  # Mac Roman and DOS put small letters where Windows has capitals
-            f"[¢-©«-¬¯-³µ-¶¸-¹¼-¾ƒ†‡ˆ‰˜][{_ACCENTED}]|[A-Za-z][£¥¡¿‚„ƒ†‡ˆ‰˜¤¦¨¬¯³¶¸¹][A-Za-z]",  # noqa: RUF001
-            "[ÂÃ][¡-¿]|â€",  # UTF-8 mixed into the file
-            "\ufffd",
-        ]
-    )
-)
-"""Signs that text which was read as Windows-1252 is something else."""
+OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+"""The first bytes of xlsx and docx files, and of the older xls and doc."""
+END_PADDING = "\x1a\0"
+"""DOS tools end a file with Ctrl-Z, and tools that preallocate it leave NULs."""
+CODE_PAGE_NAMES = {"sloppy-windows-1252": "Windows-1252", "macroman": "Mac Roman"}
+"""The legacy code pages that `ftfy.guess_bytes` can answer with, and what users call them."""
+EXAMPLE_ENCODINGS = "cp1250, cp1251, gbk, cp932 or mac_roman"
+NON_ASCII_WORD = re.compile(r"[A-Za-z]{0,20}[^\x00-\x7f](?:[A-Za-z]|[^\x00-\x7f\xa0]){0,20}")
 
 
-def mistake(path: Path | str, line: int | None, message: str, key: str = "root") -> harness.PipelineError:
-    return harness.PipelineError(printable(f"{path}{f':{line}' if line else ''}: {message}"), key=f"data.{key}")
+def mistake(path: Path | str, line: Location | None, message: str, key: str = "root") -> harness.PipelineError:
+    """The error for a fault in one of the user's files, which is blamed on the setting `data.<key>`."""
+    where = f"{path}:{line}" if line else str(path)
+    return harness.PipelineError(printable(f"{where}: {message}"), key=f"data.{key}")
+
+
+def checked_encoding(name: str | None) -> str | None:
+    """The setting `data.encoding`. A name that Python does not know is refused before any file is read."""
+    if not name:
+        return None
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        message = f"{name!r} is not a text encoding; use a name such as {EXAMPLE_ENCODINGS}"
+        raise harness.PipelineError(message, key="data.encoding") from None
+    return name
 
 
 class TextReader:
-    """Reads Unicode in any form, and other files in `encoding` or, if they look like it, as Western Windows text."""
+    """Turns files into text, for the scan of a video folder and for `PromptData`.
+
+    `ftfy.guess_bytes` recognises UTF-8, and UTF-16 with a byte order mark. Any other file is read in `encoding`.
+    Without that, ftfy takes it for a Western code page, and the caller should show `warnings()`.
+    """
 
     def __init__(self, encoding: str | None = None) -> None:
         self.encoding = encoding
-        self.guesses: list[str] = []
-        """For each file that was taken for Windows-1252, its path and a word that depends on that."""
+        self._guesses: dict[Path, str] = {}
 
     def read(self, path: Path) -> str:
         """The text of `path`, with `\\n` for line ends."""
@@ -47,52 +57,38 @@ class TextReader:
             data = path.read_bytes()
         except OSError as error:
             raise mistake(path, None, f"cannot be read ({error.strerror}); check its path and permissions") from None
-        if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            raise mistake(path, None, "is a workbook, not text; save it as 'CSV UTF-8'")
-        text = self._decode(path, data).replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
-        text = text.rstrip("\x1a\0")  # how DOS tools and preallocating ones end a file
+        if data.startswith(OFFICE_SIGNATURES):
+            raise mistake(path, None, "is a workbook or a document, not text; save it as 'CSV UTF-8' or as plain text")
+        text = self._decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
+        # Files that were joined have byte order marks in the middle too.
+        text = text.replace("\ufeff", "").rstrip(END_PADDING)
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
-            raise mistake(path, line, "has a NUL character, so it is not plain text; remove it, or save it as UTF-8")
+            remedy = "save it as UTF-8 or, if it is utf-16-le, utf-16-be or utf-32, set `data.encoding` to that"
+            raise mistake(path, line, f"has a NUL character, so it is not plain text; {remedy}")
         return text
+
+    def warnings(self) -> Sequence[str]:
+        """A warning about the files read so far whose code page was guessed, or none if there are no such files."""
+        if not self._guesses:
+            return []
+        files = first_few(list(self._guesses.values()))
+        remedy = f"If that is wrong, set `data.encoding` to their code page, such as {EXAMPLE_ENCODINGS}"
+        return [printable(f"Not UTF-8, so the code page was guessed: {files}. {remedy}")]
 
     def _decode(self, path: Path, data: bytes) -> str:
-        marked = next((name for mark, name in BOMS if data.startswith(mark)), None) or _unmarked_utf16(data)
         try:
-            return data.decode(marked or "utf-8")
+            text, guessed = ftfy.guess_bytes(data)
+            # Text has no NULs. Where they appear, the file is in a wide encoding that only the user can name.
+            if self.encoding and (guessed in CODE_PAGE_NAMES or "\0" in text.rstrip(END_PADDING)):
+                return data.decode(self.encoding)
         except UnicodeDecodeError as error:
-            if marked or data.startswith(codecs.BOM_UTF8):
-                message = f"is not valid {(marked or 'utf-8').upper()}; save it again as UTF-8"
-                raise mistake(path, data.count(b"\n", 0, error.start) + 1, message) from None
-        if self.encoding is None:
-            return self._guess(path, data)
-        try:
-            return data.decode(self.encoding)
-        except UnicodeDecodeError as error:
-            message = f"is neither UTF-8 nor {self.encoding}; name its code page, or save it as UTF-8"
-            raise mistake(path, data.count(b"\n", 0, error.start) + 1, message, "encoding") from None
-
-    def _guess(self, path: Path, data: bytes) -> str:
-        text = data.decode("cp1252", errors="replace")
-        if odd := NOT_WESTERN.search(text):
-            raise mistake(
-                path,
-                text.count("\n", 0, odd.start()) + 1,
-                f"is not UTF-8, and as Western Windows text it would read {_around(odd)!r}; save it as UTF-8, "
-                "or set `data.encoding` to its code page, such as cp1250, cp1251, gbk, cp932 or mac_roman",
-                "encoding",
-            )
-        if example := re.search(r"[^\x00-\x7f]", text):
-            self.guesses.append(f"{path} ({_around(example)!r})")
+            line = data.count(b"\n", 0, error.start) + 1
+            tried = error.encoding if error.encoding.startswith("utf") else self.encoding
+            message = f"is not valid {tried}; save it as UTF-8, or set `data.encoding` to its code page"
+            raise mistake(path, line, message, "encoding") from None
+        if guessed in CODE_PAGE_NAMES:
+            word = NON_ASCII_WORD.search(text)
+            assert word is not None  # ASCII alone would have been read as UTF-8.
+            self._guesses[path] = f"{path} ({word[0]!r} in {CODE_PAGE_NAMES[guessed]})"
         return text
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    even, odd = data[:200:2].count(0), data[1:200:2].count(0)
-    if max(even, odd) * 4 <= len(data[:200]) or min(even, odd) * 4 > max(even, odd):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
-
-
-def _around(match: re.Match[str]) -> str:
-    return match.string[max(0, match.start() - 10) : match.end() + 10]

@@ -97,7 +97,23 @@ def test_captions_that_are_not_recognised_are_pointed_out(make_folder, caplog):
 
 def test_a_guessed_code_page_is_pointed_out(make_folder, caplog):
     assert captions(make_folder("a.mp4", {"a.txt": b"caf\xe9"})) == [("a.mp4", "café")]
-    assert "Windows-1252" in caplog.text
+    assert "a.txt ('café' in Windows-1252). If that is wrong, set `data.encoding`" in caplog.text
+
+
+def test_videos_that_a_wrong_code_page_hides_lead_to_the_setting(make_folder):
+    root = make_folder("кот.mp4", {"metadata.csv": (TABLE + "кот.mp4,кошка\n").encode("cp1251")})
+    with pytest.raises(harness.PipelineError, match=r"(?s)does not exist.*'êîò' in Windows-1252.*data\.encoding"):
+        scanned(root)
+    assert captions(root, encoding="cp1251") == [("кот.mp4", "кошка")]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("```", "``` does not exist"), ("Total,", "Total does not exist"), (",,s", "names no video")]
+)
+def test_a_row_that_is_no_record_is_reported_with_its_line(make_folder, row, message):
+    root = make_folder("a.mp4", {"metadata.csv": f"file_name,caption,length\na.mp4,x,3\n{row}\n"})
+    with pytest.raises(harness.PipelineError, match=f"metadata.csv:3: .*{message}"):
+        scanned(root)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +162,7 @@ def test_a_missing_video_leaves_its_caption_to_no_namesake(make_folder, table, r
     [
         (TABLE + "a.mp4,x, y\n", {}, ":2: has 3 cells"),
         ((TABLE + "a,x, y\n").encode("utf-16"), {}, ":2: has 3 cells"),
-        ((TABLE + "кот.mp4,кошка\n").encode("cp1251"), {}, ":2: is not UTF-8"),
+        ((TABLE + "кот.mp4,кошка, спит\n").encode("cp1251"), {}, ":2: has 3 cells"),
         ("clip,story\nold\\A.mp4,x\n", {}, ":1: .*data.path_column"),
         ("file_name,story\n7,x\n", {"caption_column": "storie"}, ": .*no 'storie'"),
     ],

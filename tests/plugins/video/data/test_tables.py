@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -37,7 +38,9 @@ def pairs(rows):
 
 SAVED_FORMS = {
     "plain": PLAIN,
-    **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
+    **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")},
+    "utf-16, big-endian": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "ctrl-z": PLAIN + "\x1a",
     "crlf": PLAIN.replace("\n", "\r\n"),
     "cr": PLAIN.replace("\n", "\r"),
     "semicolons": "sep=;\nfile_name;caption\na.mp4;A café, “open”\nb.mp4;A dog",
@@ -64,6 +67,8 @@ def test_saved_forms_of_a_csv_read_alike(read, form):
     [
         json.dumps(RECORDS, indent=2),
         "\r\n\r\n".join(map(json.dumps, RECORDS)),
+        json.dumps(RECORDS, indent=2).replace("}\n]", "},\n]"),
+        ",\n".join(map(json.dumps, RECORDS)),
         json.dumps({"version": 1, "data": RECORDS}),
         json.dumps(dict(ROWS)),
         json.dumps({key: [record[key] for record in RECORDS] for key in RECORDS[0]}),
@@ -79,7 +84,8 @@ def test_shapes_of_json_read_alike(read, content, suffix):
 def test_rows_know_their_line(read):
     rows = read('Title\n\nvideo,text\na.mp4,"two\r\nlines"\n\nb.mp4,\n')
     assert rows == [(4, "a.mp4", "two\nlines"), (7, "b.mp4", None)]
-    assert [row.line for row in read(json.dumps(RECORDS, indent=1), "json")] == [2, 6]
+    assert [row.line for row in read(json.dumps(RECORDS, indent=1), "json")] == ["record 1", "record 2"]
+    assert [row.line for row in read("\n" + "\n\n".join(map(json.dumps, RECORDS)), "jsonl")] == [2, 4]
 
 
 def test_an_empty_cell_from_pandas_is_no_caption(read):
@@ -102,11 +108,37 @@ def test_columns_by_setting(read):
         ("cp850", "Ein Mädchen im Café"),
     ],
 )
-def test_another_code_page_is_asked_for_and_not_guessed(read, encoding, caption):
-    content = f"video,text\na.mp4,{caption}\n".encode(encoding)
-    with pytest.raises(harness.PipelineError, match=r"csv:2: is not UTF-8.*data\.encoding"):
-        read(content)
-    assert read(content, encoding=encoding)[0].caption == caption
+def test_another_code_page_is_warned_of_until_it_is_named(tmp_path, encoding, caption):
+    path = tmp_path / "a.txt"
+    path.write_bytes(caption.encode(encoding))
+    guessing, told = TextReader(), TextReader(encoding)
+    misread = guessing.read(path)
+    (warning,) = guessing.warnings()
+    word = re.search(r"a\.txt \('(.+)' in Windows-1252\).*`data\.encoding`", warning)[1]
+    assert not word.isascii()
+    assert word in printable(misread)
+    assert (told.read(path), told.warnings()) == (caption, [])
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", [None, "cp1251"])
+def test_unicode_is_read_without_a_warning_whatever_the_setting(tmp_path, saved_as, encoding):
+    caption = "Кошка, 햇볕, 猫 👩\u200d🔧"
+    (tmp_path / "a.txt").write_bytes(caption.encode(saved_as))
+    reader = TextReader(encoding)
+    assert (reader.read(tmp_path / "a.txt"), reader.warnings()) == (caption, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_that_is_not_recognised_is_asked_for(read, encoding):
+    with pytest.raises(harness.PipelineError, match=rf"NUL.*{encoding}.*data\.encoding"):
+        read(PLAIN.encode(encoding))
+    assert pairs(read(PLAIN.encode(encoding), encoding=encoding)) == ROWS
+
+
+def test_a_file_that_is_not_in_the_named_code_page_is_refused(read):
+    with pytest.raises(harness.PipelineError, match=r"data\.encoding: .*csv:2: is not valid gbk"):
+        read(b"video,text\na.mp4,caf\xe9\n", encoding="gbk")
 
 
 @pytest.mark.parametrize("caption", ["Größe 5 m², 20 °C", "¿Qué? ¡Él está!", "Ação à £5 — l\u2019été…", "Pöytä ääni"])
@@ -127,7 +159,11 @@ def test_western_windows_text_needs_no_setting(read, caption):
         ("csv", "video,text\n", "lists no videos"),
         ("csv", "", "lists no videos"),
         ("csv", b"PK\x03\x04\x14", "workbook"),
-        ("csv", "video,text\na.mp4,café\n".encode() + b"b.mp4,caf\xe9\n", ":2: is not UTF-8"),
+        ("csv", PLAIN.encode("utf-16")[:-1], "is not valid utf-16"),
+        ("csv", "video,text\na.mp4,A cat\0\nb.mp4,A dog\n", ":2: has a NUL"),
+        ("json", '\n[\n{"video": "a.mp4"}\n{"video": "b.mp4"}]', ":4: is not JSON"),
+        ("json", '[{"video": "a.mp4", "text": "x"}, {"video": "b.mp4", "text": {}}]', ":record 2: .*write text"),
+        ("jsonl", '{\n"video": "a.mp4"\n}\n{\n"video": "b.mp4"\n}', ":4: .*one whole object on each line"),
         ("jsonl", '{"video": "a.mp4"}\n{"video": b}\n', ":2: is not JSON"),
         ("json", "```json\n[]\n```", ":1: .*remove the Markdown fence"),
         ("json", "// clips\n[]", ":1: .*remove the comment"),
@@ -141,7 +177,7 @@ def test_western_windows_text_needs_no_setting(read, caption):
         ("json", '{"video": ["a.mp4", "b.mp4"], "text": ["x"]}', ":1: has 2 paths.*not as many in 'text'"),
         ("jsonl", '{"video": "a.mp4"}\n{"video": ["b.mp4", "c.mp4"]}', ":2: has several paths"),
         ("json", "[" * 5000, "nested too deeply"),
-        ("json", '[{"video": "a.mp4", "text": "x"}]\n[{"video": "b.mp4", "text": "y"}]', ":1: goes on after"),
+        ("json", '[{"video": "a.mp4", "text": "x"}]\n[{"video": "b.mp4", "text": "y"}]', ":2: .*goes on after"),
     ],
     ids=lambda value: str(value)[:30],
 )
