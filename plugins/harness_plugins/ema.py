@@ -33,7 +33,10 @@ class EMA:
 
 
 class _Average(Callback):
-    """Each average is sharded like its parameter, so updating it needs no communication."""
+    """The callback that `EMA` gives the Trainer: it updates the average after each optimizer step, and saves it.
+
+    Each average is sharded like its parameter, so updating it needs no communication.
+    """
 
     def __init__(self, settings: EMA) -> None:
         self._settings = settings
@@ -65,6 +68,7 @@ class _Average(Callback):
 
     @torch.no_grad()
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # With gradient accumulation, most batches end without an optimizer step.
         if trainer.global_step == self._step:
             return
         self._step = trainer.global_step
@@ -74,7 +78,9 @@ class _Average(Callback):
 
     @torch.no_grad()
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for name, parameter in self._parameters.items() if self._settings.evaluate else ():
+        if not self._settings.evaluate:
+            return
+        for name, parameter in self._parameters.items():
             self._set_aside[name] = _local(parameter).clone()
             _local(parameter).copy_(_local(self._averages[name]))
 
@@ -86,7 +92,7 @@ class _Average(Callback):
 
 
 def _precise(parameter: Tensor) -> torch.dtype:
-    """In 16 bits, a step of a thousandth would round to nothing."""
+    """The average's dtype: at least fp32, because in 16 bits an update of a thousandth would be rounded away."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
 

@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 class Mesh:
     """Arranges the ranks as dp x sp, with rank = dp_rank * sp + sp_rank.
 
+    The core asks it for the process groups when it lays out a stage and, if `fsdp` is above 1, for the modules to
+    shard.
+
     Args:
         sp: Ranks that work on the same batch.
         fsdp: Neighbouring ranks that split the parameters: 1 is DDP, fewer than all is hybrid FSDP2.
@@ -40,15 +43,17 @@ class Mesh:
         else:
             blocks = _listed_blocks(module, self.wrap)
         chosen = {*blocks, *trainable}
+        # FSDP2 has to shard a module after the modules inside it.
         return [each for each in reversed(list(module.modules())) if each in chosen]
 
 
 def _neighbours(world: int, name: str, size: int) -> list[range]:
     if world % size:
         *others, last = (str(divisor) for divisor in range(1, world + 1) if world % divisor == 0)
+        subject = f"{world} ranks do" if world > 1 else "1 rank does"
+        choices = f"{', '.join(others)} or {last}" if others else last
         raise harness.PipelineError(
-            f"{world} rank{'s do' if world > 1 else ' does'} not divide into groups of {name}={size}; "
-            f"use {', '.join(others)}{' or ' if others else ''}{last}, or change `trainer.devices`",
+            f"{subject} not divide into groups of {name}={size}; use {choices}, or change `trainer.devices`",
             key=f"plugins.mesh.{name}",
         )
     return [range(first, first + size) for first in range(0, world, size)]

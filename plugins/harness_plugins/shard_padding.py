@@ -1,4 +1,4 @@
-"""Dealing any batch sampler over the replicas, without changing or rebuilding it."""
+"""Sharding any batch sampler over the replicas, without changing or rebuilding it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import chain, cycle, islice
@@ -18,12 +18,12 @@ T = TypeVar("T")
 class ShardedBatchSampler:
     """Replica `rank`'s part of `batches`, for `DataLoader(batch_sampler=...)`.
 
-    Whole batches go round: batch i to rank i mod `size`. With `split`, each rank takes its part of every batch.
-    `remainder` decides about an end that does not go round:
+    Batch i goes whole to rank i mod `size`. With `split`, each rank takes its part of every batch. What all replicas
+    take at one time is a global micro-batch. `remainder` decides about an incomplete one at the end of an epoch:
 
     - `pad` fills it with the epoch's first samples, or its first batches if `batches` states no `batch_size`;
-    - `drop` leaves out the incomplete round;
-    - `uneven` deals what there is, so that some ranks may get a batch less.
+    - `drop` leaves it out;
+    - `uneven` hands out what there is, so that some ranks may get a batch less.
 
     A single replica gets `batches` as they are.
     """
@@ -48,9 +48,10 @@ class ShardedBatchSampler:
             _check_split(self._full, size)
 
     def __iter__(self) -> Iterator[Indices]:
-        # Making a share of every round would take as long as the source itself.
+        # These two paths yield plain indices, because building a `Share` for every global micro-batch would take
+        # as long as iterating over the source.
         if self.size > 1 and not self.split:
-            return filter(len, self._wholes(itemgetter(self.rank), attrgetter("indices")))
+            return filter(len, self._whole_batches(itemgetter(self.rank), attrgetter("indices")))
         if self.size > 1 and self._full and self._full % self.size == 0:
             return self._plain_parts(self._full)
         return (share.indices for share in self.shares() if len(share.indices))
@@ -68,26 +69,36 @@ class ShardedBatchSampler:
                 source.set_epoch(epoch)  # type: ignore[union-attr]
 
     def rounds(self) -> int:
-        """How many shares an epoch has. With `drop` this may take a pass over `batches`, to see the short ones."""
+        """The number of global micro-batches in an epoch.
+
+        With `drop` this may take a pass over `batches`, to see the short ones.
+        """
         count = len(self.batches)  # type: ignore[arg-type]
         if self.size > 1 and self.remainder == "drop":
             return sum(1 for _ in self.shares())
         return count if self.split else -(-count // self.size)
 
     def shares(self) -> Iterator[Share]:
-        """This replica's batch of each round, with its padding marked; an empty one where `uneven` leaves it out."""
+        """This replica's batch of each global micro-batch, with its padding marked.
+
+        Where `uneven` leaves this replica out, the batch is empty.
+        """
         if self.size == 1:
             return (Share(batch, len(batch), 0, len(batch)) for batch in self.batches)
-        return self._parts() if self.split else self._wholes(self._share_of, lambda share: share)
+        return self._parts() if self.split else self._whole_batches(self._share_of, lambda share: share)
 
-    def _wholes(self, of_round: Callable[[list[Indices]], T], of_last: Callable[[Share], T]) -> Iterator[T]:
+    def _whole_batches(
+        self, of_micro_batch: Callable[[list[Indices]], T], of_last: Callable[[Share], T]
+    ) -> Iterator[T]:
+        """Yield one result for each global micro-batch. It reads one ahead, since only the last may need padding."""
         source, size = iter(self.batches), self.size
         current = list(islice(source, size))
         first = [list(batch) for batch in current]
         while following := list(islice(source, size)):
-            yield of_round(current)
+            yield of_micro_batch(current)
             current = following
-        if current and (last := self._last_round(current, first)):
+        last = self._last_share(current, first) if current else None
+        if last is not None:
             yield of_last(last)
 
     def _share_of(self, batches: list[Indices]) -> Share:
@@ -95,7 +106,8 @@ class ShardedBatchSampler:
         mine = batches[self.rank] if self.rank < len(batches) else []
         return Share(mine, len(mine), sum(sizes[: self.rank]), sum(sizes))
 
-    def _last_round(self, batches: list[Indices], first: list[list[Any]]) -> Share | None:
+    def _last_share(self, batches: list[Indices], first: list[list[Any]]) -> Share | None:
+        """This replica's batch of the last global micro-batch, padded from `first`; `None` if that is dropped."""
         rank, full, share = self.rank, self._full, self._share_of(batches)
         short = max(full - len(batches[-1]), 0) if full else 0
         if self.remainder == "uneven" or (len(batches) == self.size and not short):
@@ -106,6 +118,7 @@ class ShardedBatchSampler:
             return share
         if not full:
             return share._replace(indices=first[(rank - len(batches)) % len(first)])
+        # Lower ranks take their padding first, so this one skips the samples that they have used.
         used = 0 if rank < len(batches) else short + (rank - len(batches)) * full
         padding = islice(cycle(chain.from_iterable(first)), used, used + full - share.real)
         return share._replace(indices=[*share.indices, *padding])
@@ -118,6 +131,7 @@ class ShardedBatchSampler:
                 yield share
 
     def _part(self, batch: Indices, first: list[Any]) -> Share | None:
+        """This replica's slice of `batch` under `split`, padded from `first`; `None` if the batch is dropped."""
         count = len(batch)
         width = -(-max(count, self._full or 0) // self.size)
         if count < width * self.size and self.remainder == "drop":
@@ -141,11 +155,15 @@ class ShardedBatchSampler:
             first = first or list(batch)
             if len(batch) == full:
                 yield batch[mine]
-            elif (share := self._part(batch, first)) and len(share.indices):
+                continue
+            share = self._part(batch, first)
+            if share is not None and len(share.indices):
                 yield share.indices
 
 
 class _Shares:
+    """A sampler's shares with a length, which the core needs to tell Lightning how long an epoch is."""
+
     def __init__(self, sampler: ShardedBatchSampler) -> None:
         self.sampler = sampler
 
@@ -157,11 +175,14 @@ class _Shares:
 
 
 class ShardPadding:
-    """Deals each loader's batches over the replicas.
+    """Shards each loader's batches over the replicas.
+
+    The core calls `harness_batch_sampler` for each loader of a stage, and loads the shares that it returns.
 
     Args:
         split: Give each replica a part of every batch instead of whole batches, so that dp leaves the batch size alone.
-        remainder: What training does with the end of an epoch that does not go round. Evaluation never drops a sample.
+        remainder: What training does with the end of an epoch that does not divide among the replicas.
+            Evaluation never drops a sample.
     """
 
     def __init__(self, split: bool = False, remainder: Remainder = "pad") -> None:
@@ -181,7 +202,8 @@ class ShardPadding:
             return
         dp, accumulation = len(layout["dp"][0]), stage.trainer.get("accumulate_grad_batches", 1)
         batch = _stated_batch_size(stage.data or stage.model)
-        factors = f"{'' if self.split else f' x dp {dp}'} x accumulation {accumulation}"
+        dp_factor = "" if self.split else f" x dp {dp}"
+        factors = f"{dp_factor} x accumulation {accumulation}"
         replicas = 1 if self.split else dp
         if batch is None:
             yield f"global batch = the loader's batch{factors}"
@@ -197,14 +219,15 @@ class ShardPadding:
 def _check_split(batch_size: int, replicas: int) -> None:
     if batch_size % replicas:
         lower = batch_size - batch_size % replicas
+        nearest = " or ".join(str(size) for size in (lower, lower + replicas) if size)
         raise harness.PipelineError(
             f"a batch of {batch_size} does not split over {replicas} replicas; "
-            f"use a batch size of {f'{lower} or ' if lower else ''}{lower + replicas}, or turn `split` off",
+            f"use a batch size of {nearest}, or turn `split` off",
             key="plugins.shard_padding.split",
         )
 
 
 def _stated_batch_size(target: harness.Target) -> int | None:
-    """By the usual name, in `target` or in one that it wraps."""
+    """The `batch_size` argument of `target` or of a target among its arguments, if there is one."""
     nested = (_stated_batch_size(each) for each in target.arguments.values() if isinstance(each, harness.Target))
     return next((size for size in (target.get("batch_size"), *nested) if type(size) is int), None)

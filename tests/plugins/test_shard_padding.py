@@ -12,12 +12,12 @@ import harness
 from harness_plugins.shard_padding import ShardedBatchSampler
 
 
-def dealt(batches, size, **options):
+def sharded(batches, size, **options):
     return [list(ShardedBatchSampler(batches, rank=rank, size=size, **options)) for rank in range(size)]
 
 
 def test_padding_continues_the_epoch_from_its_start():
-    assert dealt(BatchSampler(range(5), 2, False), 2) == [[[0, 1], [4, 0]], [[2, 3], [1, 2]]]
+    assert sharded(BatchSampler(range(5), 2, False), 2) == [[[0, 1], [4, 0]], [[2, 3], [1, 2]]]
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -28,11 +28,11 @@ def test_the_order_is_accelerates(split, remainder):
             continue
         source = BatchSampler(range(samples), batch, drop_last=remainder == "drop")
         theirs = [list(BatchSamplerShard(source, size, rank, split, remainder != "uneven")) for rank in range(size)]
-        assert dealt(source, size, split=split, remainder=remainder) == theirs, (samples, batch, size)
+        assert sharded(source, size, split=split, remainder=remainder) == theirs, (samples, batch, size)
 
 
 def test_without_a_batch_size_whole_batches_are_repeated():
-    assert dealt([[0], [1, 2], [3, 4, 5], [6]], 3) == [[[0], [6]], [[1, 2], [0]], [[3, 4, 5], [1, 2]]]
+    assert sharded([[0], [1, 2], [3, 4, 5], [6]], 3) == [[[0], [6]], [[1, 2], [0]], [[3, 4, 5], [1, 2]]]
 
 
 class Stated(list):
@@ -68,21 +68,26 @@ def test_invariants(data, size, split, remainder):
     assert remainder == "uneven" or len({len(each) for each in batches}) == 1
     assert size > 1 or batches == [before]
 
-    real = [index for round in zip(*shares, strict=True) for share in round for index in share.indices[: share.real]]
+    real = [
+        index
+        for micro_batch in zip(*shares, strict=True)
+        for share in micro_batch
+        for index in share.indices[: share.real]
+    ]
     everything = [index for batch in before for index in batch]
     assert set(Counter(real).values()) <= {1}
     assert remainder == "drop" or real == everything
     assert remainder == "pad" or all(share.real == len(share.indices) for each in shares for share in each)
-    for round in zip(*shares, strict=True):
-        counts = [share.real for share in round]
-        assert [share.start for share in round] == [sum(counts[:rank]) for rank in range(size)]
-        assert {share.total for share in round} == {sum(counts)}
+    for micro_batch in zip(*shares, strict=True):
+        counts = [share.real for share in micro_batch]
+        assert [share.start for share in micro_batch] == [sum(counts[:rank]) for rank in range(size)]
+        assert {share.total for share in micro_batch} == {sum(counts)}
 
 
 def test_only_padded_batches_are_copied():
     source = Stated([[0, 1], [2, 3], [4, 5], [6]])
     source.batch_size = 2
-    (first, third), (second, last) = dealt(source, 2)
+    (first, third), (second, last) = sharded(source, 2)
     assert [id(first), id(second), id(third)] == [id(batch) for batch in source[:3]]
     assert last == [6, 0]
 

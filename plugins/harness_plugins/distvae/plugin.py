@@ -17,6 +17,9 @@ GROUPS_SHOWN = 4
 class DistVAE:
     """Shares a frozen VAE's encoding and decoding among the ranks of a group: by default, the `sp` group.
 
+    The core asks it for the `vae` groups. A model calls `harness_parallelize_vae`, and gets a `SplitVAE` to use in
+    place of its VAE.
+
     Args:
         size: Group this many consecutive ranks instead.
         ranks: Use these groups instead, such as `[[0, 2], [1, 3]]`. A group's first rank takes the top rows.
@@ -52,7 +55,7 @@ class DistVAE:
         if len(groups) == layout.world_size:
             return ["every rank runs its VAE alone"]
         lines = [
-            f"VAE group {number}: group ranks {_spell(range(len(ranks)))} = global ranks {_spell(ranks)}"
+            f"VAE group {number}: group ranks {_format_ranks(range(len(ranks)))} = global ranks {_format_ranks(ranks)}"
             for number, ranks in enumerate(groups)
         ]
         if len(lines) > GROUPS_SHOWN:
@@ -73,11 +76,11 @@ def _consecutive(size: int, world_size: int) -> list[range]:
 def _listed(groups: list[list[int]], world_size: int) -> list[list[int]]:
     counts = Counter(rank for group in groups for rank in group)
     if outside := sorted(rank for rank in counts if rank >= world_size):
-        message = f"this run has ranks 0 to {world_size - 1}, not {_spell(outside)}; use those, or add devices"
+        message = f"this run has ranks 0 to {world_size - 1}, not {_format_ranks(outside)}; use those, or add devices"
     elif repeated := sorted(rank for rank, count in counts.items() if count > 1):
-        message = f"these ranks are listed more than once: {_spell(repeated)}; give each rank one place"
+        message = f"these ranks are listed more than once: {_format_ranks(repeated)}; give each rank one place"
     elif absent := [rank for rank in range(world_size) if rank not in counts]:
-        message = f"these ranks are in no group: {_spell(absent)}; list them ([{absent[0]}] runs its VAE alone)"
+        message = f"these ranks are in no group: {_format_ranks(absent)}; list them ([{absent[0]}] runs its VAE alone)"
     elif not all(groups):
         message = "a group is empty; leave it out"
     else:
@@ -85,7 +88,7 @@ def _listed(groups: list[list[int]], world_size: int) -> list[list[int]]:
     raise harness.PipelineError(message, key="plugins.distvae.ranks")
 
 
-def _spell(ranks: Sequence[int]) -> str:
+def _format_ranks(ranks: Sequence[int]) -> str:
     if len(ranks) <= 8:
         return ", ".join(map(str, ranks))
     regular = len({after - before for before, after in pairwise(ranks)}) == 1

@@ -13,6 +13,8 @@ from harness_plugins.distvae.convolution import use_band_convolutions
 
 
 class Replica:
+    """Holds the split copy that `SplitVAE` computes with, and builds it again if the original gets other weights."""
+
     def __init__(self, whole: Any, group: harness.Group) -> None:
         self._whole = whole
         self._group = group
@@ -46,10 +48,12 @@ class Replica:
             parallelize_decoder(vae, self._group.process_group)
         use_band_convolutions(vae, self._group)
         if hasattr(vae.decoder, "patchify"):
-            vae.decoder.patchify.scale_factor = 1  # else Wan 2.2 is cut in pairs of rows, and refuses an odd count
+            # Otherwise the library cuts Wan 2.2's latents in pairs of rows, and refuses an odd number of them.
+            vae.decoder.patchify.scale_factor = 1
         for layer in vae.modules():
             if hasattr(layer, "halo_buffer"):
-                layer.halo_buffer = None  # kept ones pile up by shape, and outlive the inference mode that made them
+                # Cached buffers would pile up, one for each shape, and outlive the inference mode that made them.
+                layer.halo_buffer = None
 
         # Whole inputs are checked before they get here, so whatever fails these checks is a tile.
         patch, stride, ranks = _patch_size(vae), self.stride, self._group.size

@@ -14,7 +14,7 @@ import harness
 from harness_plugins.distvae.checks import check_rows
 from harness_plugins.distvae.posterior import SharedPosterior
 from harness_plugins.distvae.replica import Replica
-from harness_plugins.distvae.turns import Turn, take_turns
+from harness_plugins.distvae.turns import VAETurn, take_turns
 
 Step = Callable[[Any, torch.Tensor, Any], tuple[torch.Tensor, Any]]
 """From a VAE, a piece of latents and the state so far (`None` at first) to the piece's frames and a new state."""
@@ -102,7 +102,7 @@ class SplitVAE(nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> "SplitVAE":
         return SplitVAE(copy.deepcopy(self.whole, memo), self.group)
 
-    def _turns(self, call: str, tensor: torch.Tensor | None, stride: int = 1, history: int = 0) -> Iterator[Turn]:
+    def _turns(self, call: str, tensor: torch.Tensor | None, stride: int = 1, history: int = 0) -> Iterator[VAETurn]:
         for turn in take_turns(self.group, call, tensor, self.device, history):
             check_rows(turn.input.shape[-2], stride, self.group.size, tile=False)
             yield turn

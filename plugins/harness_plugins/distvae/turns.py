@@ -9,7 +9,7 @@ import harness
 from harness_plugins.distvae.checks import KEY
 
 
-class Request(NamedTuple):
+class VAERequest(NamedTuple):
     """What a member wants done. Members can share a turn only if their requests are equal."""
 
     shape: tuple[int, ...]
@@ -18,7 +18,9 @@ class Request(NamedTuple):
     history: int
 
 
-class Turn(NamedTuple):
+class VAETurn(NamedTuple):
+    """One input that the whole group works on, for the members that asked for it."""
+
     input: torch.Tensor
     """The same on all members."""
     members: tuple[int, ...]
@@ -27,7 +29,7 @@ class Turn(NamedTuple):
 
 def take_turns(
     group: harness.Group, call: str, tensor: torch.Tensor | None, device: torch.device, history: int = 0
-) -> Iterator[Turn]:
+) -> Iterator[VAETurn]:
     """Collective. Yield each distinct input of the group's members once, in one order on all of them.
 
     A member without an input passes `None`. Equal inputs that come with a different `history` count as distinct.
@@ -48,13 +50,13 @@ def take_turns(
             members = [member for member in members if answers[member]]
         for member in members:
             del waiting[member]
-        yield Turn(shared, tuple(members))
+        yield VAETurn(shared, tuple(members))
 
 
-def _requests(group: harness.Group, call: str, tensor: torch.Tensor | None, history: int) -> dict[int, Request]:
+def _requests(group: harness.Group, call: str, tensor: torch.Tensor | None, history: int) -> dict[int, VAERequest]:
     own = None
     if tensor is not None:
-        own = Request(tuple(tensor.shape), tensor.dtype, tensor.requires_grad and torch.is_grad_enabled(), history)
+        own = VAERequest(tuple(tensor.shape), tensor.dtype, tensor.requires_grad and torch.is_grad_enabled(), history)
     calls, requests = zip(*group.all_gather_object((call, own)), strict=True)
     if len(set(calls)) > 1:
         doing = ", ".join(f"rank {rank} is in `{name}`" for rank, name in zip(group.ranks, calls, strict=True))

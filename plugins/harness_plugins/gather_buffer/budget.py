@@ -12,7 +12,11 @@ from harness_plugins.gather_buffer.slab import slab_type
 
 @dataclass(frozen=True)
 class Budget:
-    """Sizes are in bytes and for one store, a rank's or a node's, unless they say otherwise."""
+    """Works out the memory and the traffic of a store. `GatherBuffer` uses it for `harness plan`, and to refuse a run
+    that would not fit.
+
+    Sizes are in bytes and for one store, a rank's or a node's, unless they say otherwise.
+    """
 
     settings: Settings
     blocks: Blocks
@@ -50,12 +54,13 @@ class Budget:
         settings, blocks = self.settings, self.blocks
         reach = "in this run" if self.steps is None else f"within {self.steps} steps"
         if self.steps is None or blocks.per_step is None:
-            reach += f" (at most: {'`trainer.max_steps` is' if self.steps is None else 'entries a step are'} not known)"
+            unknown = "`trainer.max_steps` is" if self.steps is None else "entries a step are"
+            reach += f" (at most: {unknown} not known)"
         cells = f"{settings.buckets} buckets" + (f" x {blocks.positions} positions" if settings.by_position else "")
         storage = "int8" if settings.storage == "int8" else str(blocks.dtype).removeprefix("torch.")
         return [
             f"{len(blocks.names)} x {cells} x {settings.cell_capacity(blocks.positions)} blocks "
-            f"of {'x'.join(map(str, blocks.shape))} {storage}, {spell(self._slot_bytes)} each",
+            f"of {'x'.join(map(str, blocks.shape))} {storage}, {format_bytes(self._slot_bytes)} each",
             f"memory when full: {self._rank_and_node(self.full)}",
             f"memory {reach}: {self._rank_and_node(self.reach)}",
             f"received a step: {self._received()}",
@@ -68,13 +73,16 @@ class Budget:
         changes = [{"share": "node"}, {"storage": "int8"}, {"share": "node", "storage": "int8"}]
         fitting = [change for change in changes if self._with(**change)._fits(limit)]
         if len(fitting) > 1:
-            fitting.pop()
+            fitting.pop()  # One change is enough, so there is no need to suggest both together.
         remedies = [" with ".join(f"`{key}: {value}`" for key, value in change.items()) for change in fitting]
         capacities = range(1, self.settings.capacity)
-        if capacity := bisect_right(capacities, False, key=lambda tried: not self._with(capacity=tried)._fits(limit)):
+        # Capacities count from 1, so the number of those that fit is also the largest that fits.
+        capacity = bisect_right(capacities, False, key=lambda tried: not self._with(capacity=tried)._fits(limit))
+        if capacity:
             remedies.append(f"`capacity: {capacity}`")
+        needed = format_bytes(self.on_node(self.reach))
         raise PipelineError(
-            f"the gather buffer can grow to {spell(self.on_node(self.reach))} a node, but {what} is {spell(limit)}; "
+            f"the gather buffer can grow to {needed} a node, but {what} is {format_bytes(limit)}; "
             + (f"it fits with {', or '.join(remedies)}" if remedies else "use fewer `buckets` or smaller blocks"),
             key="plugins.gather_buffer.capacity",
         )
@@ -122,15 +130,16 @@ class Budget:
         if self.blocks.per_step is None:
             return "unknown, since entries a step are not known"
         size = (self.exchange - 1) * self._own * len(self.blocks.names) * self.blocks.numel * self.blocks.dtype.itemsize
-        return f"{spell(size)} a rank, {spell(size * self.node)} a node, for {self.settings.warmup_steps} steps"
+        per_rank, per_node = format_bytes(size), format_bytes(size * self.node)
+        return f"{per_rank} a rank, {per_node} a node, for {self.settings.warmup_steps} steps"
 
     def _rank_and_node(self, size: int) -> str:
         total = self.on_node(size)
         shared = " (shared)" if self.settings.share == "node" else ""
-        return f"{spell(total / self.node)} a rank, {spell(total)} a node{shared}"
+        return f"{format_bytes(total / self.node)} a rank, {format_bytes(total)} a node{shared}"
 
 
-def spell(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if size >= unit:
             return f"{size / unit:.1f} {name}"

@@ -48,7 +48,11 @@ class Slots:
 
 
 class Cells:
-    """The slots of each cell, oldest first. Cells are numbered by buffer, then position, then bucket."""
+    """The index in which `Contents` files its blocks, and from which `Store` picks its draws.
+
+    A cell is one timestep bucket of one buffer, at one position if the store is keyed by position. It lists its
+    slots, oldest first. Cells are numbered by buffer, then position, then bucket.
+    """
 
     def __init__(self, settings: Settings, blocks: Blocks) -> None:
         self.capacity = settings.cell_capacity(blocks.positions)
@@ -64,13 +68,13 @@ class Cells:
     def numbers(
         self, buffers: NDArray[np.int64] | int, positions: NDArray[np.int64], timesteps: NDArray[np.float64]
     ) -> NDArray[np.int64]:
-        """The last bucket includes its upper end."""
+        """The number of the cell for each block. The last bucket includes its upper end."""
         buckets = np.minimum(timesteps * self._buckets / self._timesteps, self._buckets - 1).astype(np.int64)
         within = buckets + positions * self._buckets if self._by_position else buckets
         return within + buffers * self._per_buffer
 
     def insert(self, records: Records) -> list[int]:
-        """Returns the slots of the blocks that had to go."""
+        """File `records` in their cells, and return the slots of the blocks that they evicted."""
         freed = []
         columns = records["cell"].tolist(), records["slot"].tolist(), records["victim"].tolist()
         for number, slot, victim in zip(*columns, strict=True):

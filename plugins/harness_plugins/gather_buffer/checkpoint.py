@@ -24,7 +24,7 @@ from harness_plugins.gather_buffer.settings import Storage
 from harness_plugins.gather_buffer.slab import slab_type
 
 _FORMAT = 1
-_COLUMNS = list(LABELS.names or ())
+_LABEL_FIELDS = list(LABELS.names or ())
 _SAVED = np.dtype([*LABELS.descr, ("cell", "i8"), ("rank", "i8"), ("row", "i8")])
 """A block in the checkpoint: the cell that it now belongs to, the rank that saved it, and its row in that file."""
 _START_OVER = "or start over with `--fresh`"
@@ -32,6 +32,8 @@ _START_OVER = "or start over with `--fresh`"
 
 @dataclass(frozen=True)
 class Header:
+    """What a rank's saved blocks are, and the layout that saved them. A resume checks it before it reads any block."""
+
     format: int
     names: list[str]
     shape: list[int]
@@ -75,7 +77,7 @@ def save(contents: Contents, folder: Path, *, rank: int, world: int, arrangement
         step=step,
         non_finite=contents.non_finite,
     )
-    columns = {name: contents.records[name][slots] for name in _COLUMNS}
+    columns = {name: contents.records[name][slots] for name in _LABEL_FIELDS}
     save_file(columns, folder / f"rank-{rank}.safetensors", metadata={"header": json.dumps(asdict(header))})
 
 
@@ -101,7 +103,7 @@ def load(contents: Contents, folder: Path, selection: Selection) -> None:
     decoder = slab_type(header.storage)(saved, 1, None)
     own = selection.records[contents.rank :: contents.size]
     records = np.zeros(len(own), RECORD)
-    records[[*_COLUMNS, "cell"]] = own[[*_COLUMNS, "cell"]]
+    records[[*_LABEL_FIELDS, "cell"]] = own[[*_LABEL_FIELDS, "cell"]]
     records["slot"] = contents.take(len(own))
     for rank in np.unique(own["rank"]).tolist():
         path, there = folder / f"rank-{rank}.blocks", own["rank"] == rank
@@ -130,7 +132,7 @@ def _read_header(folder: Path, rank: int) -> Header:
 def _read_records(contents: Contents, folder: Path, rank: int) -> Records:
     """What `rank` saved of the positions that `contents` holds."""
     with _index(folder, rank) as file:
-        columns = {name: file.get_tensor(name) for name in _COLUMNS}
+        columns = {name: file.get_tensor(name) for name in _LABEL_FIELDS}
     records = np.zeros(len(columns["step"]), _SAVED)
     for name, column in columns.items():
         records[name] = column
@@ -143,7 +145,7 @@ def _distinct(records: Records) -> Records:
     """Warm-up leaves copies of one entry in many stores. Equal labels within one store are entries of their own."""
     records = records[by_age(records)]
     repeated = np.zeros(len(records), bool)
-    repeated[1:] = records[_COLUMNS][1:] == records[_COLUMNS][:-1]
+    repeated[1:] = records[_LABEL_FIELDS][1:] == records[_LABEL_FIELDS][:-1]
     first_holder = records["rank"][~repeated][np.cumsum(~repeated) - 1]
     return records[np.flatnonzero(records["rank"] == first_holder)]
 

@@ -30,7 +30,11 @@ _SPARE_SLOTS, _SPARE_BYTES = 1 << 20, 1 << 36
 
 
 class Contents:
-    """Making one is a collective over `sharers`, the ranks that hold it together; `None` stands for this rank alone."""
+    """The blocks behind a `Store`, with the index that finds them. `Store` adds and draws; `checkpoint` saves and
+    loads.
+
+    Making one is a collective over `sharers`, the ranks that hold it together; `None` stands for this rank alone.
+    """
 
     def __init__(
         self, settings: Settings, blocks: Blocks, held: Collection[int], seed: int, sharers: Group | None
@@ -138,6 +142,7 @@ class Contents:
 
     def _count_non_finite(self, count: int) -> None:
         before, self.non_finite = self.non_finite, self.non_finite + count
+        # Warn at the first entry and then at each power of ten, so that a diverging run does not flood its log.
         if before == 0 or len(str(before)) < len(str(self.non_finite)):
             log.warning(
                 "the gather buffer has left out %d non-finite entries so far; the model may be diverging",

@@ -52,8 +52,10 @@ def spread(name: str, label: Label, axes: tuple[int, ...], dtype: type[np.generi
     if values.shape == axes:
         return values.ravel()
     result = np.empty(axes, dtype)
+    # NumPy broadcasts along the last axis, so values that run along the first are written to the transpose.
+    target = result.T if values.ndim == 1 and name != "positions" else result
     try:
-        (result.T if values.ndim == 1 and name != "positions" else result)[...] = values
+        target[...] = values
     except ValueError:
         raise ValueError(
             f"`{name}` has the shape {values.shape}, but the blocks come as {axes}; give one value, "

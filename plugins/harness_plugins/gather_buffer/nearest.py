@@ -13,10 +13,11 @@ _SUMMING_ERROR = 1e-4
 
 
 class Search:
-    """Distances in bfloat16 are too coarse to rank large blocks, and in float32 they are slow.
+    """Finds the block that a new one evicts under `replacement: nearest`. `Contents` calls it when it commits.
 
-    So one quick pass bounds each distance by |a|^2 + |b|^2 - 2ab, from remembered norms and a product in the blocks'
-    own dtype, and only the blocks whose bounds overlap the best one's are measured exactly. All distances are squared.
+    Distances in bfloat16 are too coarse to rank large blocks, and in float32 they are slow. So one quick pass
+    bounds each distance by |a|^2 + |b|^2 - 2ab, from remembered norms and a product in the blocks' own dtype, and
+    only the blocks whose bounds overlap the best one's are measured exactly. All distances are squared.
     """
 
     def __init__(self, slab: Slab) -> None:

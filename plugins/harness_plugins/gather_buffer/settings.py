@@ -9,7 +9,9 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from harness_plugins.gather_buffer.blocks import Blocks
 
 Replacement = Literal["random", "fifo", "nearest"]
-Share = Literal["rank", "node"]
+Sharing = Literal["rank", "node"]
+Share = Sharing
+"""The name under which `plugin.py` imports `Sharing`."""
 Storage = Literal["native", "int8"]
 
 LANES = "gather_buffer"
@@ -18,12 +20,14 @@ LANES = "gather_buffer"
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `GatherBuffer`, which documents them. It hands this to the contents and to the budget."""
+
     buckets: int
     capacity: int
     by_position: bool
     warmup_steps: int
     replacement: Replacement
-    share: Share
+    share: Sharing
     storage: Storage
     memory_limit: int | None
 

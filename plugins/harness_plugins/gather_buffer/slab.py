@@ -24,7 +24,10 @@ _MIN_RUN = 128
 
 
 class Slab(ABC):
-    """Blocks come out flat, as rows (n, numel) on the CPU. Making a slab with `sharers` is a collective."""
+    """The memory in which `Contents` keeps its blocks, one in each numbered slot.
+
+    Blocks come out flat, as rows (n, numel) on the CPU. Making a slab with `sharers` is a collective.
+    """
 
     def __init__(self, blocks: Blocks, slots: int, sharers: Group | None) -> None:
         self.slots = slots
@@ -56,7 +59,11 @@ class Slab(ABC):
 
 
 class NativeSlab(Slab):
-    """NumPy copies rows faster than `index_select` and `index_copy_`. It has no bfloat16, so it gets their bits."""
+    """Keeps blocks in their own dtype.
+
+    It copies with NumPy, which is faster than `index_select` and `index_copy_`. NumPy has no bfloat16, so it is
+    given the blocks' bits as integers.
+    """
 
     def __init__(self, blocks: Blocks, slots: int, sharers: Group | None) -> None:
         super().__init__(blocks, slots, sharers)
@@ -147,9 +154,10 @@ def slab_type(storage: Storage) -> type[Slab]:
 
 
 def as_index(numbers: Sequence[int]) -> Tensor:
-    """Quicker than `torch.tensor`."""
+    """`numbers` as an index tensor. Going through NumPy is quicker than `torch.tensor`."""
     return torch.from_numpy(np.array(numbers, np.int64))
 
 
 def _run_count(shape: Sequence[int]) -> int:
+    """How many scales an int8 block has: the most that leave each at least `_MIN_RUN` elements of whole axes."""
     return next((math.prod(shape[:cut]) for cut in range(len(shape), 0, -1) if math.prod(shape[cut:]) >= _MIN_RUN), 1)

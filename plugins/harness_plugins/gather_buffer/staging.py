@@ -11,6 +11,8 @@ from torch import Tensor
 
 
 class Staging:
+    """Moves blocks between the GPU and the host while training goes on: `Contents` downloads, `add_draws` uploads."""
+
     def __init__(self) -> None:
         self._stream_on = functools.cache(torch.cuda.Stream)
 

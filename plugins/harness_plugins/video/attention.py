@@ -27,7 +27,9 @@ class Window:
 
     def hidden(self, start: int) -> range:
         """The frames that the block which begins at frame `start` no longer sees."""
-        return range(self.sinks, self.sinks if self.frames is None else max(self.sinks, start - self.frames))
+        if self.frames is None:
+            return range(self.sinks, self.sinks)
+        return range(self.sinks, max(self.sinks, start - self.frames))
 
 
 class Attention(ABC):
@@ -72,7 +74,7 @@ class TeacherForcing(Attention):
         outputs = []
         for context in range(0, len(queries), 2):
             for copy in (context, context + 1):
-                if copy == len(queries) - 2:  # the last block is the context of nothing
+                if copy == len(queries) - 2:  # No later block reads the last context copy, so skip its work.
                     outputs.append(torch.zeros_like(values[copy]))
                 else:
                     seen = (torch.cat([*each[:context:2], each[copy]], dim=1) for each in (keys, values))
@@ -88,22 +90,22 @@ class Cached(Attention):
         self.window = window
         self.finished = False
         """Whether the block that is passed in is finished, and so joins the past."""
-        self._layers: dict[int, _Sight] = {}
+        self._layers: dict[int, _LayerCache] = {}
 
     def attend(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer not in self._layers:
-            self._layers[layer] = _Sight(self.window, torch.empty_like(key), torch.empty_like(value))
-        sight, size = self._layers[layer], query.shape[1]
-        turns = self.turns(rotary, range(sight.start, sight.start + size))
-        sight.keys[:, -size:], sight.values[:, -size:] = rotate(key, turns), value
-        output = _attend(rotate(query, turns), sight.keys, sight.values)
+            self._layers[layer] = _LayerCache(self.window, torch.empty_like(key), torch.empty_like(value))
+        cache, size = self._layers[layer], query.shape[1]
+        turns = self.turns(rotary, range(cache.start, cache.start + size))
+        cache.keys[:, -size:], cache.values[:, -size:] = rotate(key, turns), value
+        output = _attend(rotate(query, turns), cache.keys, cache.values)
         if self.finished:
-            sight.advance(rotary, size)
+            cache.advance(rotary, size)
         return output
 
 
 @dataclass
-class _Sight:
+class _LayerCache:
     """The rotated keys and the values that the block at frame `start` sees: the sinks, the window and then its own.
 
     With room kept for its own, a denoising step writes one block and copies none of the past.
@@ -127,7 +129,7 @@ class _Sight:
                     self.sinks = self.keys[:, :sinks].clone()
                 keys.insert(0, rotate(self.sinks, rotary.later_by(len(hidden))))
                 values.insert(0, self.values[:, :sinks])
-        room = self.keys[:, -size:]  # whatever it holds is overwritten
+        room = self.keys[:, -size:]  # The next block overwrites these values.
         self.keys, self.values = (torch.cat([*runs, room], dim=1) for runs in (keys, values))
 
 

@@ -22,7 +22,7 @@ from harness_plugins.video.cache_files import CachedClips, stack_clips
 from harness_plugins.video.data import ClipDataset, VideoData
 from harness_plugins.video.encoders import WithEncoders
 
-Split = Literal["train", "eval"]
+CachedSplit = Literal["train", "eval"]
 
 
 class LatentCache(LightningDataModule):
@@ -66,7 +66,7 @@ class LatentCache(LightningDataModule):
             )
             raise harness.PipelineError(message, key="data")
         crops = self._crops("train") + (self._crops("eval") if self.validates() else [])
-        # Rank 0's view, since a rank that looks late could find what others have written already.
+        # All ranks use rank 0's list, since a rank that looks late could find what others have written already.
         world = harness.context(self.trainer).groups["world"]
         missing = world.broadcast_object(self._missing(crops) if world.rank == 0 else [], src=0)
         return DataLoader(
@@ -76,7 +76,7 @@ class LatentCache(LightningDataModule):
             collate_fn=list,
         )
 
-    def _reader(self, split: Split, batch_size: int) -> DataLoader[Any]:
+    def _reader(self, split: CachedSplit, batch_size: int) -> DataLoader[Any]:
         crops = self._crops(split)
         if missing := self._missing(crops):
             raise harness.PipelineError(
@@ -90,11 +90,11 @@ class LatentCache(LightningDataModule):
             dataset, batch_size, split == "train", num_workers=self.videos.num_workers, collate_fn=stack_clips
         )
 
-    def _missing(self, crops: Sequence["_Crop"]) -> list[int]:
+    def _missing(self, crops: Sequence["_CacheEntry"]) -> list[int]:
         present = set(self.folder.glob("*.safetensors"))
         return [index for index, crop in enumerate(crops) if crop.path not in present]
 
-    def _crops(self, split: Split) -> list["_Crop"]:
+    def _crops(self, split: CachedSplit) -> list["_CacheEntry"]:
         assert self.trainer is not None
         module = self.trainer.lightning_module
         if not isinstance(module, WithEncoders):
@@ -102,7 +102,7 @@ class LatentCache(LightningDataModule):
         centred, anywhere = self.videos.dataset(split), self.videos.dataset(split, random_crop=True)
         each = max(1, math.ceil(self.min_clips / len(centred))) if split == "train" else 1
         prompts = ("", *self.prompts) if split == "eval" else ("",)
-        # Rank 0's, since each node may have a copy of the model with times of its own.
+        # All ranks use rank 0's fingerprint, since each node's copy of the model may have other modification times.
         encoders = harness.context(self.trainer).groups["world"].broadcast_object(module.fingerprint, src=0)
         common = (encoders, astuple(replace(centred, samples=())))
         crops = []
@@ -112,12 +112,14 @@ class LatentCache(LightningDataModule):
             for number in range(each):
                 name = f"{sample.name}.{number}"
                 path = self.folder / f"{name}.{key}.safetensors"
-                crops.append(_Crop(anywhere if number else centred, index, name, path, prompts))
+                crops.append(_CacheEntry(anywhere if number else centred, index, name, path, prompts))
         return crops
 
 
 @dataclass(frozen=True)
-class _Crop:
+class _CacheEntry:
+    """One crop of one video, and the file that holds its latents once it is encoded."""
+
     dataset: ClipDataset
     index: int
     name: str
@@ -127,9 +129,12 @@ class _Crop:
 
 @dataclass(frozen=True)
 class _Uncached(Dataset[dict[str, Any]]):
-    """Pixels stay bytes until they are on the device: as floats, each prefetched clip of the 5B would take 4 GB."""
+    """The clips that a `LatentEncoder` has yet to encode.
 
-    crops: Sequence[_Crop]
+    Pixels stay bytes until they are on the device: as floats, each prefetched clip of the 5B would take 4 GB.
+    """
+
+    crops: Sequence[_CacheEntry]
 
     def __len__(self) -> int:
         return len(self.crops)

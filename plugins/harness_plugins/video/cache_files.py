@@ -16,6 +16,8 @@ from torch.utils.data import Dataset
 
 @dataclass(frozen=True)
 class CachedClips(Dataset[dict[str, Any]]):
+    """The dataset from which `LatentCache` serves training and validation: one encoded clip for each file."""
+
     paths: Sequence[Path]
 
     def __len__(self) -> int:

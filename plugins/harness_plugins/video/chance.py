@@ -13,6 +13,8 @@ EVENTS = ("image", "no caption", "clean", "store", "context", "latent", "noise")
 
 @dataclass(frozen=True)
 class Chance:
+    """The random draws of one step for this rank's blocks. `Objective` makes them, and shares them with `Recycler`."""
+
     places: Tensor
     """[B]"""
     positions: range

@@ -10,6 +10,8 @@ from harness_plugins.video.text import Texts
 
 @dataclass(frozen=True)
 class Clips:
+    """An encoded batch. `VideoDiffusion` builds it from pixels or from the cache, for the loss and for rollouts."""
+
     latents: Tensor
     """[B, C, T, H, W]"""
     valid: Tensor

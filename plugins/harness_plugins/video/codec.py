@@ -16,7 +16,10 @@ Seen = defaultdict[int, Any]
 
 
 class Codec:
-    """With a `stand_in` from `harness_parallelize_vae`, all of the VAE's group call each method together."""
+    """Encodes and decodes video for `WithEncoders`, hiding which kind of VAE it has and whether that is split.
+
+    With a `stand_in` from `harness_parallelize_vae`, all of the VAE's group call each method together.
+    """
 
     def __init__(self, vae: Any, stand_in: Any = None) -> None:
         self._vae = vae
@@ -56,7 +59,8 @@ class Codec:
             yield from self._worker.decode_stream(pieces, decode_next)
             return
         # The hook promises only `encode` and `decode`, and the latter forgets the pieces before.
-        vae, seen = self._vae if self._causal else self._worker, None
+        vae = self._vae if self._causal else self._worker
+        seen = None
         for piece in pieces:
             frames, seen = decode_next(vae, piece, seen)
             yield frames

@@ -18,9 +18,10 @@ from harness_plugins.video.text import embed
 
 
 class WithEncoders(LightningModule):
-    """Its constructor reads nothing, so it can be built to check a pipeline.
+    """The base of `VideoDiffusion` and `LatentEncoder`, which gives both the frozen VAE and text encoder.
 
-    Pretrained encoders are no part of its state dict, so weights fit it whichever of them a stage has loaded.
+    Its constructor reads nothing, so it can be built to check a pipeline. Pretrained encoders are no part of its
+    state dict, so weights fit it whichever of them a stage has loaded.
     """
 
     def __init__(self, sources: Sources) -> None:
@@ -56,7 +57,7 @@ class WithEncoders(LightningModule):
 
     @contextmanager
     def same_on_all_ranks(self) -> Iterator[None]:
-        """For initialising weights: FSDP2, unlike DDP, does not hand out rank 0's."""
+        """Seed the initialisation of weights alike on all ranks, since FSDP2, unlike DDP, does not broadcast them."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._seed)
             yield
@@ -82,7 +83,8 @@ class WithEncoders(LightningModule):
         return {} if self.text_encoder is None else embed(self._tokenizer, self.text_encoder, captions, self.device)
 
     def on_fit_start(self) -> None:
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # the encoders, which belong there
+        # Lightning warns about the frozen encoders, which are in eval mode on purpose.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

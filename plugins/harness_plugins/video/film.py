@@ -11,13 +11,15 @@ from torch.nn.functional import interpolate
 
 from harness_plugins.video.data import VideoWriter
 from harness_plugins.video.sampler import Rollout
-from harness_plugins.video.sheet import contact_sheet, shown_frames
+from harness_plugins.video.sheet import contact_sheet, sheet_frames
 
 COMPARED_HEIGHT = 256
 """A smaller comparison is enlarged to about this."""
 
 
 class Written(TypedDict):
+    """The files and the errors of a finished rollout, which the module's steps return for `Report` to log."""
+
     name: str
     video: str
     sheet: str
@@ -26,14 +28,17 @@ class Written(TypedDict):
 
 
 class Film:
-    """One sample's rollout. `truth` [3, T, H, W], of any length, is shown on its left and above it."""
+    """Writes one sample's rollout for `VideoDiffusion`, as an mp4 and a contact sheet.
+
+    `truth` [3, T, H, W], of any length, is shown left of the rollout in the video, and above it on the sheet.
+    """
 
     def __init__(self, folder: Path, name: str, settings: Rollout, truth: Tensor | None) -> None:
         self._settings = settings
         self._truth = truth
         self._written = Written(name=name, video=f"{folder / name}.mp4", sheet=f"{folder / name}.png", errors=[])
         self._writer = VideoWriter(self._written["video"], settings.fps)
-        self._wanted = shown_frames(settings.frames, settings.given)
+        self._wanted = sheet_frames(settings.frames, settings.given)
         self._stills: list[Tensor] = []
 
     @staticmethod
@@ -45,7 +50,8 @@ class Film:
             for piece in pieces:
                 for film, own in zip(films, piece[:, :, :frames], strict=False):
                     film._add(own)
-                if (frames := frames - piece.shape[2]) <= 0:
+                frames -= piece.shape[2]
+                if frames <= 0:
                     break
         return [film._finish() for film in films]
 
@@ -60,7 +66,8 @@ class Film:
         for number, still in enumerate(views.unbind(2), start):
             if number in self._wanted:
                 self._stills.append(still.to("cpu", copy=True))
-        if self._truth is not None and (factor := COMPARED_HEIGHT // piece.shape[2]) > 1:
+        factor = COMPARED_HEIGHT // piece.shape[2]
+        if self._truth is not None and factor > 1:
             views = interpolate(views.flatten(0, 1), scale_factor=factor, mode="bicubic").unflatten(0, (2, 3))
         self._writer.write(torch.cat(views.unbind(), dim=-1))
 

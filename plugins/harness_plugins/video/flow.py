@@ -12,6 +12,8 @@ TIMESTEPS = 1000
 
 @dataclass(frozen=True)
 class Flow:
+    """The settings under `model.flow`. `Objective` asks it for each timestep's noise level and loss weight."""
+
     shift: PositiveFloat = 5.0
     """Above 1, moves timesteps towards high noise, in training and in rollouts."""
     weighting: Literal["bell", "uniform"] = "bell"

@@ -1,5 +1,6 @@
 """How frames and pixels become latents, tokens and blocks, and which sizes divide."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,8 @@ import harness
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sizes that a model imposes. The plan, the checks before a run and the module all test clips against it."""
+
     channels: int
     stride: int
     """Pixels for each latent row or column."""
@@ -27,9 +30,10 @@ class Geometry:
             channels, stride, time_stride = vae["latent_channels"], 2 ** (len(vae["block_out_channels"]) - 1), 1
         takes, gives = transformer["in_channels"], transformer["out_channels"] or transformer["in_channels"]
         if takes != channels or gives != channels or transformer["image_dim"] is not None:
+            images = "" if transformer["image_dim"] is None else " and wants image embeddings"
             raise harness.PipelineError(
                 f"the VAE has {channels} latent channels, but the transformer takes {takes}, gives {gives}"
-                f"{' and wants image embeddings' * (transformer['image_dim'] is not None)}; "
+                f"{images}; "
                 "use a T2V or TI2V model with its own VAE",
                 key="model.transformer",
             )
@@ -42,14 +46,17 @@ class Geometry:
 
     def latent_frames(self, frames: int) -> int:
         """How many latent frames it takes to hold `frames`."""
-        return frames and 1 - (1 - frames) // self.time_stride
+        if frames == 0:
+            return 0
+        return 1 + math.ceil((frames - 1) / self.time_stride)
 
     def block_shape(self, block_frames: int, height: int, width: int) -> tuple[int, int, int, int]:
         return self.channels, block_frames, height // self.stride, width // self.stride
 
     def check_picture(self, height: int, width: int, data: str = "data") -> None:
         for name, size, patch in zip(("height", "width"), (height, width), self.patch, strict=True):
-            if size % (step := self.stride * patch):
+            step = self.stride * patch
+            if size % step:
                 raise harness.PipelineError(
                     f"{size} is no multiple of {step}, the VAE's stride of {self.stride} times the patch of {patch}; "
                     f"use {' or '.join(_nearest(size, step))}",
@@ -61,9 +68,10 @@ class Geometry:
         step, offset = self.time_stride * block_frames * sp, 1 - self.time_stride
         if (frames - offset) % step:
             latents = (frames - offset) / self.time_stride
+            per_rank = f" for each of sp={sp} ranks" if sp > 1 else ""
             raise harness.PipelineError(
                 f"{frames} frames are {latents:g} latent frames, which do not divide into blocks of {block_frames}"
-                f"{f' for each of sp={sp} ranks' * (sp > 1)}; use {' or '.join(_nearest(frames, step, offset))}",
+                f"{per_rank}; use {' or '.join(_nearest(frames, step, offset))}",
                 key=key,
             )
 

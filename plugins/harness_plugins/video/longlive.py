@@ -24,15 +24,20 @@ def load_longlive(path: Path, config: Mapping[str, Any]) -> WanTransformer3DMode
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         reason = str(error).splitlines()[0]
         raise harness.PipelineError(f"cannot read {path} ({reason}); name LongLive's model.pt", key=KEY) from error
-    generator = saved.get("generator_ema") or saved.get("generator") if isinstance(saved, dict) else None
+    entries = saved if isinstance(saved, dict) else {}
+    generator = entries.get("generator_ema") or entries.get("generator")
     if not generator:
         message = f"{path} holds neither `generator` nor `generator_ema`; name LongLive's model.pt"
         raise harness.PipelineError(message, key=KEY)
-    weights = convert_wan_transformer_to_diffusers({_plain(name): weight.float() for name, weight in generator.items()})
+    weights = convert_wan_transformer_to_diffusers(
+        {_without_wrappers(name): weight.float() for name, weight in generator.items()}
+    )
     with torch.device("meta"):
         model: WanTransformer3DModel = WanTransformer3DModel.from_config(dict(config))
     wanted = {name: weight.shape for name, weight in model.state_dict().items()}
-    if odd := sorted({name for name, _ in wanted.items() ^ {(name, weight.shape) for name, weight in weights.items()}}):
+    found = {name: weight.shape for name, weight in weights.items()}
+    odd = sorted(name for name in wanted.keys() | found.keys() if wanted.get(name) != found.get(name))
+    if odd:
         raise harness.PipelineError(
             f"{len(odd)} weights are missing from {path}, left over or of another shape, first {odd[0]}; "
             "set `model.pretrained` to the Wan model that it was trained from",
@@ -42,6 +47,6 @@ def load_longlive(path: Path, config: Mapping[str, Any]) -> WanTransformer3DMode
     return model
 
 
-def _plain(name: str) -> str:
+def _without_wrappers(name: str) -> str:
     wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
     return ".".join(part for part in name.split(".") if part not in wrappers).removeprefix("model.")

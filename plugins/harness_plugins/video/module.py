@@ -21,7 +21,7 @@ from harness_plugins.video.film import Film, Written
 from harness_plugins.video.flow import Flow
 from harness_plugins.video.objective import Objective, own_positions
 from harness_plugins.video.optimizer import AdamW
-from harness_plugins.video.recycling import Recycler, Recycling, Share, error_blocks
+from harness_plugins.video.recycling import Proportion, Recycler, Recycling, error_blocks
 from harness_plugins.video.sampler import Rollout, Sampler
 from harness_plugins.video.sources import Config, Sources
 from harness_plugins.video.text import Texts
@@ -30,6 +30,8 @@ from harness_plugins.video.transformer import CausalWanTransformer
 
 @dataclass(frozen=True)
 class LoRA:
+    """The settings under `model.lora`: which layers get adapters, and how large those are."""
+
     rank: PositiveInt = 32
     alpha: PositiveInt = 32
     targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
@@ -66,8 +68,8 @@ class VideoDiffusion(WithEncoders):
         block_frames: PositiveInt = 8,
         lora: LoRA | None = None,
         activation_checkpointing: bool = False,
-        image_share: Share = 0.0,
-        caption_dropout: Share = 0.1,
+        image_share: Proportion = 0.0,
+        caption_dropout: Proportion = 0.1,
         context_noise: NonNegativeFloat = 0.0,
         flow: Flow | None = None,
         recycling: Recycling | None = None,
@@ -92,8 +94,11 @@ class VideoDiffusion(WithEncoders):
         self.transformer.gradient_checkpointing = self.activation_checkpointing
         if not self.in_a_stage:
             self.load_encoders(vae=False, text=False)
-        elif isinstance(cache := getattr(self.trainer, "datamodule", None), LatentCache):
-            self.load_encoders(vae=self.rollout.previews > 0 and cache.validates(), text=False)
+            return
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, LatentCache):
+            # The cache holds latents and embeddings, so only previews need the VAE, to decode.
+            self.load_encoders(vae=self.rollout.previews > 0 and data.validates(), text=False)
         else:
             self.load_encoders(vae=True, text=True)
 
@@ -113,6 +118,7 @@ class VideoDiffusion(WithEncoders):
             self.context_noise,
             self._recycler(clips, context),
         )
+        # Gradients are averaged over the sequence peers, but their parts of the loss have to add up.
         loss = objective(clips, context.batch, partial(context.generator, "train", self.global_step)).sum() * peers.size
         count = context.batch.count
         self.log("loss", loss.detach() / max(count, 1), prog_bar=True, sync_dist=True, batch_size=count)
@@ -158,9 +164,11 @@ class VideoDiffusion(WithEncoders):
         truth = None
         if settings.compare:
             truth = batch["video"] if "video" in batch else next(self.codec.decode([batch["latents"]]))
+        # Sequence peers make the same videos, so only the first writes them, and it leaves out padded samples.
+        own_names = names[: context.batch.count] if peers.rank == 0 else []
         films = [
             Film(folder, name, settings, None if truth is None else truth[index][:, batch["valid"][index]])
-            for index, name in enumerate(names[: context.batch.count if peers.rank == 0 else 0])
+            for index, name in enumerate(own_names)
         ]
         return Film.record(films, self.codec.decode(blocks), settings.frames)
 
@@ -168,7 +176,8 @@ class VideoDiffusion(WithEncoders):
         """The batch, cut to the length of a training clip: those for evaluation may be longer, to compare rollouts."""
         frames, peers = batch["valid"].shape[1], harness.context(self.trainer).groups["sp"].size
         data = getattr(self.trainer, "datamodule", None)
-        if isinstance(videos := data.videos if isinstance(data, LatentCache) else data, VideoData):
+        videos = data.videos if isinstance(data, LatentCache) else data
+        if isinstance(videos, VideoData):
             frames = min(frames, videos.frames)
         self.geometry.check_heads(peers)
         self.geometry.check_clip(frames, self.block_frames, peers, "data.frames")

@@ -20,6 +20,12 @@ from harness_plugins.video.transformer import CausalWanTransformer
 
 @dataclass(frozen=True)
 class Objective:
+    """Computes the loss of a batch. `VideoDiffusion` builds one for each training or evaluation step.
+
+    It noises each block, corrupts the inputs with recycled errors, runs the transformer once, and hands the new
+    errors to the `recycler`.
+    """
+
     transformer: CausalWanTransformer
     block_frames: int
     flow: Flow

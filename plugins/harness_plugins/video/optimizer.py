@@ -10,6 +10,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 @dataclass(frozen=True)
 class AdamW:
+    """The settings under `model.optimizer`, from which a module's `configure_optimizers` builds AdamW."""
+
     lr: PositiveFloat = 1e-5
     betas: tuple[float, float] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.01
@@ -20,7 +22,8 @@ class AdamW:
 
     def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        fused = module.trainer.precision != "16-mixed"  # where Lightning cannot clip a fused optimizer's gradients
+        # Under 16-mixed, Lightning cannot clip the gradients of a fused optimizer.
+        fused = module.trainer.precision != "16-mixed"
         optimizer = torch.optim.AdamW(trained, self.lr, self.betas, weight_decay=self.weight_decay, fused=fused)
 
         def factor(step: int) -> float:

@@ -43,7 +43,7 @@ class OrbitData(VideoData):
             partial.rename(root)
         except OSError:
             shutil.rmtree(partial)
-            if not root.exists():  # or else another node was quicker
+            if not root.exists():  # If it exists, another node has written the same clips first.
                 raise
 
     def _split(self, samples: Sequence[Sample]) -> dict[Split, Sequence[Sample]]:

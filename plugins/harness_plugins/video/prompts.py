@@ -82,6 +82,8 @@ class PromptData(LightningDataModule):
 
 
 class _Prompt(NamedTuple):
+    """What one rollout starts from, and the name of its files."""
+
     name: str
     text: str
     image: Path | None
@@ -93,6 +95,8 @@ class _Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class _PromptDataset(Dataset[VideoItem]):
+    """Prompts in the form of clips, with no frames or with an image as the only one."""
+
     prompts: Sequence[_Prompt]
     height: int
     width: int

@@ -15,22 +15,24 @@ from harness_plugins.gather_buffer import Blocks, Store
 from harness_plugins.video.chance import Chance
 from harness_plugins.video.flow import TIMESTEPS
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
 class Recycling:
-    context: Share = 0.9
+    """The settings under `model.recycling`: how often each input gets an error, and which errors are stored."""
+
+    context: Proportion = 0.9
     """How often a sample's context gets latent errors."""
-    latent: Share = 0.9
+    latent: Proportion = 0.9
     """How often the latents under its noise do."""
-    noise: Share = 0.01
+    noise: Proportion = 0.01
     """How often its noise gets noise errors."""
-    clean: Share = 0.2
+    clean: Proportion = 0.2
     """How often a sample gets none of the three."""
-    store_clean: Share = 0.1
+    store_clean: Proportion = 0.1
     """How often such a sample's errors are stored."""
-    jitter: Share = 0.3
+    jitter: Proportion = 0.3
     """Each draw is scaled by a factor uniform in 1 +- this."""
     latent_error: Literal["step", "total"] = "step"
     """Store the error that the prediction adds or, as LongLive does, the predicted minus the clean latents."""
@@ -39,6 +41,8 @@ class Recycling:
 
 
 class Corrupted(NamedTuple):
+    """A step's three inputs, after errors have been added to them."""
+
     context: Tensor
     latents: Tensor
     noise: Tensor
@@ -58,6 +62,8 @@ def error_blocks(shape: tuple[int, ...], positions: int, samples: int | None, pr
 
 @dataclass(frozen=True)
 class Recycler:
+    """Connects `Objective` to the gather buffer: `inject` adds stored errors, and `collect` stores the new ones."""
+
     settings: Recycling
     store: Store
 

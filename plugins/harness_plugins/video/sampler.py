@@ -19,6 +19,8 @@ from harness_plugins.video.transformer import CausalWanTransformer
 
 @dataclass(frozen=True)
 class Rollout:
+    """The settings under `model.rollout`, for previews and for `predict` stages."""
+
     frames: PositiveInt = 81
     """The length of the video, the given frames included."""
     given: NonNegativeInt = 0
@@ -43,6 +45,8 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Sampler:
+    """Generates the latents of a rollout for `VideoDiffusion`, denoising one block at a time against a KV cache."""
+
     transformer: CausalWanTransformer
     settings: Rollout
     block_frames: int
@@ -60,13 +64,15 @@ class Sampler:
         """
         size, blocks = self.block_frames, self.settings.window
         peers = self.peers if self.peers is not None and size % self.peers.size == 0 else None
-        cache = Cached(Window(None if blocks is None else blocks * size, self.settings.sinks), peers)
+        window_frames = None if blocks is None else blocks * size
+        cache = Cached(Window(window_frames, self.settings.sinks), peers)
         for index in itertools.count():
             captions = text(index) if negative is None else torch.cat([text(index), negative])
             block = given[:, :, index * size : (index + 1) * size]
             if block.shape[2] < size:
                 block = self._denoise(noise(index), block, captions, cache)
             yield block
+            # One more pass, over the clean block, stores the keys and values that later blocks attend to.
             cache.finished = True
             self._pass(block, block.new_zeros(size), captions, cache)
             cache.finished = False

@@ -11,7 +11,7 @@ CELL_HEIGHT = 96
 GAP, LEFT, TOP = 4, 64, 24
 
 
-def shown_frames(frames: int, given: int) -> list[int]:
+def sheet_frames(frames: int, given: int) -> list[int]:
     """A run of frames around the end of the given ones, which shows the motion, and then some up to the last."""
     first = max(0, min(given - 2, frames - COLUMNS))
     run = range(first, min(frames, first + COLUMNS // 2))

@@ -26,7 +26,10 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sources:
-    """A config that is given takes the place of that part of `pretrained`, and starts from random weights."""
+    """Loads a module's networks, and reads their configs for the checks that run before any weights load.
+
+    A config that is given takes the place of that part of `pretrained`, and starts from random weights.
+    """
 
     pretrained: str | None
     transformer: Config | None = None
@@ -65,7 +68,8 @@ class Sources:
     def fingerprint(self, vae: torch.nn.Module | None) -> str:
         """Changes with the VAE and the text encoder. `vae` is read only if its weights are not `pretrained`'s."""
         digest = hashlib.sha256(repr(self.vae).encode())
-        if self.pretrained is not None and (root := Path(self.pretrained).expanduser()).is_dir():
+        root = None if self.pretrained is None else self._local_folder()
+        if root is not None:
             for part in ("vae", "text_encoder", "tokenizer"):
                 for file in sorted((root / part).glob("*")):
                     digest.update(repr((file.name, file.stat().st_size, file.stat().st_mtime_ns)).encode())
@@ -77,7 +81,8 @@ class Sources:
         return digest.hexdigest()
 
     def _config(self, part: str, download: bool = True) -> Config:
-        if (given := {"vae": self.vae, "transformer": self.transformer}.get(part)) is not None:
+        given = {"vae": self.vae, "transformer": self.transformer}.get(part)
+        if given is not None:
             return given
         if not download and self._is_missing_folder():
             raise LookupError(self.pretrained)
@@ -113,7 +118,7 @@ class Sources:
         if not self._local_folder():
             hub.resolve(str(self.pretrained), file).fetch_folder(part)
         folder = self._root(file) / part
-        if not folder.is_dir():  # or a loader would take the path for a name on the hub
+        if not folder.is_dir():  # Otherwise a loader would take the path for a name on the hub.
             raise FileNotFoundError(f"there is no {part}/")
         return folder
 
@@ -128,7 +133,7 @@ class Sources:
             message = f"there is no {part}; name a Wan pipeline here, or give a config as `model.{part}`"
             raise harness.PipelineError(message, key="model.pretrained")
         try:
-            if self._is_missing_folder():  # or `./models/wan` would be taken for the hub's `models/wan`
+            if self._is_missing_folder():  # Otherwise `./models/wan` would be taken for the hub's `models/wan`.
                 raise FileNotFoundError("there is no such folder")
             yield
         except (OSError, HFValidationError, json.JSONDecodeError) as error:
@@ -141,7 +146,8 @@ class Sources:
 
 def _vae_class(config: Config) -> Any:
     classes = {cls.__name__: cls for cls in (AutoencoderKL, AutoencoderKLWan)}
-    if (name := config.get("_class_name", "AutoencoderKL")) not in classes:
+    name = config.get("_class_name", "AutoencoderKL")
+    if name not in classes:
         raise harness.PipelineError(f"a {name} is not supported; use {' or '.join(classes)}", key="model.vae")
     return classes[name]
 

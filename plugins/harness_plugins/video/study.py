@@ -31,22 +31,23 @@ class DriftStudy(Callback):
         self.arms, self.trained_frames = arms, trained_frames
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Not `on_predict_end`, where this stage's own errors may not be written yet.
+        # This runs in `teardown` because in `on_predict_end` the stage's own errors may not be written yet.
         if not trainer.is_global_zero or not isinstance(pl_module, VideoDiffusion):
             return
         folder, given = harness.context(trainer).folder.parent, pl_module.rollout.given
         if curves := read_curves(folder, self.arms):
             block = pl_module.block_frames * pl_module.geometry.time_stride
             (folder / "drift-study.md").write_text(table(curves, given, block, self.trained_frames), "utf-8")
-            _plot(curves, given, self.trained_frames, folder / "drift-study.png")
+            _plot_study(curves, given, self.trained_frames, folder / "drift-study.png")
 
 
 def read_curves(folder: Path, arms: Mapping[str, Sequence[str]]) -> Curves:
-    """Cut to the shortest rollout."""
+    """The errors of those stages that have rolled out, all cut to the length of the shortest rollout."""
     found: dict[str, list[list[float]]] = {}
     for label, stages in arms.items():
         for stage in stages:
-            if (file := folder / stage / DRIFT).exists():
+            file = folder / stage / DRIFT
+            if file.exists():
                 found.setdefault(label, []).append(mean_by_frame(json.loads(file.read_text()).values()))
     frames = min((len(run) for runs in found.values() for run in runs), default=0)
     return {label: np.array([run[:frames] for run in runs]) for label, runs in found.items()}
@@ -65,7 +66,7 @@ def table(curves: Curves, given: int, block: int, trained: int) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def _plot(curves: Curves, given: int, trained: int, path: Path) -> None:
+def _plot_study(curves: Curves, given: int, trained: int, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.2), dpi=110, layout="constrained")

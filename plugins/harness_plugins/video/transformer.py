@@ -18,7 +18,10 @@ from harness_plugins.video.rotary import Rotary
 
 
 class CausalWanTransformer(WanTransformer3DModel):
-    """Has the stock model's config and weights. Build it with `adopt`."""
+    """The network that `Objective` trains and `Sampler` rolls out.
+
+    It has the stock model's config and weights. Build it with `adopt`.
+    """
 
     @classmethod
     def adopt(cls, stock: WanTransformer3DModel) -> "CausalWanTransformer":
@@ -75,6 +78,8 @@ class CausalWanTransformer(WanTransformer3DModel):
 
 
 class _SelfAttention:
+    """A diffusers attention processor that projects as Wan does, and leaves the attending to an `Attention`."""
+
     def __call__(
         self, attn: WanAttention, hidden: Tensor, text: None, mask: None, attend: Callable[..., Tensor]
     ) -> Any:
@@ -86,6 +91,8 @@ class _SelfAttention:
 
 
 class _CrossAttention:
+    """A diffusers attention processor that runs the stock one on each run of frames that shares a caption."""
+
     def __init__(self) -> None:
         self._stock = WanAttnProcessor()
 

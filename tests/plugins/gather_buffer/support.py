@@ -54,7 +54,7 @@ def slab_pss():
 
 
 def fill_and_measure(context, blocks, steps):
-    """This rank's share of the store's memory after `steps` steps with timesteps that go round the buckets."""
+    """This rank's share of the store's memory after `steps` steps with timesteps that cycle through the buckets."""
     world, plugin = context.groups["world"], context.plugins["gather_buffer"]
     count = blocks.per_step // world.size
     errors = {name: torch.ones(count, *blocks.shape, dtype=blocks.dtype) for name in blocks.names}

@@ -35,7 +35,7 @@ def is_cut_short(file: str) -> bool:
 
 
 def restamped(container: InputContainer, stream: VideoStream) -> Iterator[tuple[int | None, av.VideoFrame]]:
-    """The frames from the current position on, with the packets' stamps, which are in decoding order, dealt anew."""
+    """The frames from the current position on, with the packets' stamps, which are in decoding order, reassigned."""
     stamps: deque[int] = deque()
 
     def decoded() -> Iterator[av.VideoFrame]:
@@ -53,7 +53,8 @@ def restamped(container: InputContainer, stream: VideoStream) -> Iterator[tuple[
         if frame.pict_type != PictureType.B:
             break
     resumed = min((frame.pts for frame in held[1:] if frame.pts is not None), default=math.inf)
-    for _ in range(sum(stamp < resumed and stamp != held[0].pts for stamp in stamps) if held else 0):
+    skipped = sum(stamp < resumed and stamp != held[0].pts for stamp in stamps) if held else 0
+    for _ in range(skipped):
         stamps.popleft()
     for frame in chain(held, frames):
         yield stamps.popleft() if stamps else frame.best_effort_timestamp, frame

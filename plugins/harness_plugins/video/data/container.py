@@ -16,6 +16,8 @@ DEMUXERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,asf,ogg"
 
 
 class UnreadableVideo(OSError):
+    """A video that cannot be opened or decoded. The scan reports its `reason` as a fault."""
+
     def __init__(self, file: str, reason: str) -> None:
         super().__init__(f"{file}: {reason}")
         self.reason = reason

@@ -39,7 +39,8 @@ def _find_header(path: Path, lines: list[str], columns: Columns) -> tuple[int, s
             paths, captions = matching(cells, columns.path_names), matching(cells, columns.caption_names)
             if paths and captions:
                 return index, delimiter, cells
-            if (score := (bool(paths), bool(captions), sum(map(bool, cells)))) > best_score:
+            score = (bool(paths), bool(captions), sum(map(bool, cells)))
+            if score > best_score:
                 best, best_score = (index, delimiter, cells), score
     if best is None:
         raise mistake(path, None, "lists no videos; add rows, or remove the file")
@@ -66,5 +67,6 @@ def _parse(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator
         else:
             return
     except csv.Error:
-        pass  # a cell beyond the reader's limit of 131,072 characters: the same mistake, in a long table
+        # In a long table, an open quote makes a cell that exceeds the reader's limit of 131,072 characters.
+        pass
     raise mistake(path, first + 1, 'has a quote that does not end with its cell; close it, and write "" for a " inside')

@@ -29,6 +29,8 @@ class VideoItem(TypedDict):
 
 
 class VideoBatch(TypedDict):
+    """What the loaders of `VideoData` and `PromptData` yield, and a module's steps receive."""
+
     video: torch.Tensor
     """`[B, 3, T, H, W]`, float in -1..1. A short clip is padded with its last frame."""
     valid: torch.Tensor

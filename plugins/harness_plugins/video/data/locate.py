@@ -12,7 +12,10 @@ from harness_plugins.video.data.tree import Tree
 
 
 class Locator:
-    """`from_root` is for a table that the user has named, which may lie apart from its videos."""
+    """Resolves the paths in a table to the folder's videos, for `Listing`.
+
+    `from_root` is for a table that the user has named, which may lie apart from its videos.
+    """
 
     def __init__(self, tree: Tree, from_root: bool) -> None:
         self._tree, self._from_root = tree, from_root

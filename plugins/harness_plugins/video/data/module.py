@@ -161,18 +161,19 @@ class VideoData(LightningDataModule):
     def _world(self) -> "harness.Group | None":
         try:
             return None if self.trainer is None else harness.context(self.trainer).groups["world"]
-        except RuntimeError:  # a plain Lightning Trainer
+        except RuntimeError:  # A plain Lightning Trainer has no groups.
             return None
 
     def _split(self, samples: Sequence[Sample]) -> dict[Split, Sequence[Sample]]:
         if not self.val_share:
             return {"all": samples, "train": samples, "eval": samples}
-        # By a hash of the path, so that neither the seed nor a few new videos reshuffle the split.
+        # Videos are ranked by a hash of their paths, so that neither the seed nor a few new videos reshuffle the split.
         ranked = sorted({sample.source for sample in samples}, key=digest)
         if len(ranked) < 2:
             message = f"{self.root} has one video, so none can be held out; add videos, or set this to 0"
             raise harness.PipelineError(message, key="data.val_share")
-        held_out = set(ranked[: min(len(ranked) - 1, max(1, round(len(ranked) * self.val_share)))])
+        wanted = max(1, round(len(ranked) * self.val_share))
+        held_out = set(ranked[: min(wanted, len(ranked) - 1)])
         return {
             "all": samples,
             "train": [sample for sample in samples if sample.source not in held_out],

@@ -11,8 +11,10 @@ LONGEST = 120
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """`text` on one line, with control characters escaped."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def first_few(items: Sequence[str]) -> str:

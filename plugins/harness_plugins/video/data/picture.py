@@ -53,8 +53,12 @@ class Screen:
         self._reformatter = VideoReformatter()
 
     def show(self, frame: VideoFrame) -> Pixels:
-        order = -1 if self._transposed else 1
-        height, width = self._crop.cover(*(frame.height, frame.width * self._pixel_aspect)[::order])[::order]
+        shown_width = frame.width * self._pixel_aspect
+        # A frame is scaled as it is stored and turned afterwards, so a quarter turn swaps the two sizes.
+        if self._transposed:
+            width, height = self._crop.cover(shown_width, frame.height)
+        else:
+            height, width = self._crop.cover(frame.height, shown_width)
         hdr = frame.color_trc in (PQ, HLG)
         untagged_hd = frame.colorspace == UNTAGGED and (frame.width >= 1280 or frame.height > 576)
         pixels: NDArray[Any] = self._reformatter.reformat(

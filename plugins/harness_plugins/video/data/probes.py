@@ -61,7 +61,8 @@ def probe_all(root: Path, files: Sequence[str]) -> dict[str, Probed]:
         if not stat.S_ISREG(status.st_mode):
             return UnreadableVideo(absolute, "it is not a regular file")
         stamp = [status.st_size, status.st_mtime_ns]
-        if (entry := known.get(file)) and entry[:2] == stamp:
+        entry = known.get(file)
+        if entry and entry[:2] == stamp:
             return Timeline(*entry[2:])
         try:
             timeline = probe(absolute)
@@ -80,7 +81,9 @@ def probe_all(root: Path, files: Sequence[str]) -> dict[str, Probed]:
             task = progress.add_task("Scanning videos", total=len(files))
             for chunk, results in zip(chunks, pool.map(lambda chunk: list(map(look, chunk)), chunks), strict=True):
                 found.update(zip(chunk, results, strict=True))
-                progress.update(task, completed=len(found), refresh=len(found) // size % (len(chunks) // 500 + 1) == 0)
+                # Redrawing is slow, so a scan of any size does it at most about 500 times.
+                chunks_done, redraw_every = len(found) // size, len(chunks) // 500 + 1
+                progress.update(task, completed=len(found), refresh=chunks_done % redraw_every == 0)
     finally:  # an interrupted scan continues where it stopped
         pool.shutdown(cancel_futures=True)
         if fresh:

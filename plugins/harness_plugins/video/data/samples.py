@@ -20,6 +20,8 @@ class Listed(NamedTuple):
 
 
 class Shot(NamedTuple):
+    """One video file of a sample, with its caption and the timing that the scan found."""
+
     file: str
     caption: str
     timeline: Timeline

@@ -28,6 +28,8 @@ SHOWN = 10
 
 
 class Scan(NamedTuple):
+    """The usable samples of a folder, and what to tell the user. Rank 0 broadcasts it to the other ranks."""
+
     samples: list[Sample]
     summary: str
     warnings: list[str]
@@ -35,7 +37,10 @@ class Scan(NamedTuple):
 
 @dataclass(frozen=True)
 class Scanner:
-    """The settings of `VideoData` that decide which samples a folder has."""
+    """Lists and probes a folder for `VideoData`, and reports all of its faults at once.
+
+    Its fields are the settings of `VideoData` that decide which samples a folder has.
+    """
 
     fps: float | None
     min_frames: int
@@ -72,7 +77,8 @@ class Scanner:
         return Scan(samples, self._summary(root, samples, listing.layout), warnings)
 
     def _length_faults(self, sample: Sample) -> Iterator[tuple[Fault, str]]:
-        if (length := sample.length(self.fps)) < self.min_frames:
+        length = sample.length(self.fps)
+        if length < self.min_frames:
             resampled = f", {length} at {self.fps:g} fps" if self.fps else ""
             yield "short", f"{sample.source} has {sample.length(None)} frames{resampled}, and needs {self.min_frames}"
 
@@ -101,7 +107,8 @@ class Scanner:
 
 def _shots(root: Path, listed: Listed, probed: Mapping[str, Probed]) -> Iterator[Shot]:
     for file, caption in zip(listed.files, listed.captions, strict=True):
-        if isinstance(timeline := probed[file], Timeline):
+        timeline = probed[file]
+        if isinstance(timeline, Timeline):
             yield Shot(file if file.startswith("/") else f"{root}/{file}", caption or "", timeline)
 
 

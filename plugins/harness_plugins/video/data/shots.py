@@ -16,11 +16,13 @@ def shot_folders(tree: Tree) -> dict[str, tuple[str, ...]]:
     if not shots or not any(file.count("/") == 2 for file in texts):
         return {}
     for text in texts:  # a numbered caption without its video is a missing shot
-        if (shot := "video/" + stem(text).removeprefix("caption/")).rpartition("/")[2].isdigit():
+        shot = "video/" + stem(text).removeprefix("caption/")
+        if posixpath.basename(shot).isdigit():
             shots.setdefault(shot, f"{shot}.mp4")
     folders: dict[str, list[str]] = {}
     for video in sorted(shots.values(), key=natural):
-        if (original := tree.original(video)) == video or not original.startswith("video/"):
+        original = tree.original(video)
+        if original == video or not original.startswith("video/"):
             folders.setdefault(posixpath.dirname(video) if video.count("/") > 1 else video, []).append(video)
     return {name: tuple(files) for name, files in folders.items()}
 

@@ -21,6 +21,8 @@ CUT_SHORT = "it is cut short, as by an unfinished download"
 
 
 class Timeline(NamedTuple):
+    """When a video's frames appear. `probe` measures it in the scan, and `ClipDataset` picks frames by it."""
+
     start: float
     """The first frame's timestamp, in seconds."""
     duration: float

@@ -1,4 +1,4 @@
-"""The files of a folder, without the litter, and the ways in which their names may be spelt."""
+"""The files of a folder, without the litter, and the ways in which their names may be written."""
 
 import os
 import posixpath
@@ -38,7 +38,10 @@ def natural(path: str) -> tuple[list[str], str]:
 
 
 class Tree:
-    """One walk of `root`. Paths are strings relative to it, since a folder may hold 100,000."""
+    """The files under `root`, from one walk, in which `Listing` and `Locator` look up videos and captions.
+
+    Paths are strings relative to `root`, since `Path` objects are slow for a folder of 100,000 files.
+    """
 
     def __init__(self, root: Path) -> None:
         if not root.exists():
@@ -58,13 +61,13 @@ class Tree:
 
     def find(self, path: str) -> str | None:
         """The file at `path`, or the only one that Windows or macOS would open for it."""
-        return path if path in self._known else self._folded.get(_fold(path))
+        return path if path in self._known else self._folded.get(_fold_path(path))
 
     def find_video(self, path: str) -> str | None:
         """Like `find`, but the extension may be missing, and the file hidden or outside the folder."""
         if path in self._known or os.path.isfile(f"{self.root}/{path}"):  # noqa: PTH113
             return self.find(path) or path
-        return self.find(path) or self._by_stem.get(_fold(path))
+        return self.find(path) or self._by_stem.get(_fold_path(path))
 
     def original(self, path: str) -> str:
         """The one name for a file whose folder has several through links: that without a link, or else the first."""
@@ -76,14 +79,14 @@ class Tree:
 
     @cached_property
     def _folded(self) -> dict[str, str | None]:
-        return _unambiguous((_fold(file), file) for file in self.files)
+        return _unambiguous((_fold_path(file), file) for file in self.files)
 
     @cached_property
     def _by_stem(self) -> dict[str, str | None]:
-        return _unambiguous((_fold(stem(video)), video) for video in self.videos)
+        return _unambiguous((_fold_path(stem(video)), video) for video in self.videos)
 
 
-def _fold(path: str) -> str:
+def _fold_path(path: str) -> str:
     return unicodedata.normalize("NFKC", path).casefold()
 
 
