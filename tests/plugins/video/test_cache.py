@@ -5,7 +5,7 @@ import pytest
 
 from harness_plugins.video import VideoDiffusion
 from tests.plugins.video import tiny
-from tests.support import harness_cli, read_metrics
+from tests.support import harness_cli, read_metrics, run_ok
 
 PIPELINE = """
 output_dir: run
@@ -58,17 +58,20 @@ def losses(tmp_path):
     return [line["loss"] for line in read_metrics(tmp_path / "run" / "train") if "loss" in line]
 
 
-def test_training_from_the_cache_loads_no_encoder_and_gives_the_online_loss(run, tmp_path):
-    assert harness_cli("run", "online.yaml", "trainer.devices=2", cwd=tmp_path).status == 0
-    online = losses(tmp_path)
+def test_training_from_the_cache_loads_no_encoder_and_gives_the_online_losses_and_weights(run, tmp_path):
+    def final_loss():
+        (line,) = read_metrics(tmp_path / "run" / "test")
+        return line["test_loss"]
+
+    # The test stage has its encoders again. The learning rate is high enough for its loss to depend on the training.
+    common = ("trainer.devices=2", "stages.test={weights_from: train}", "model.optimizer.lr=0.001")
+    run_ok("online.yaml", *common, cwd=tmp_path)
+    online, online_final = losses(tmp_path), final_loss()
     model = f"{{_target_: {__name__}.WithoutEncoders, pretrained: wan, block_frames: 1, caption_dropout: 0.5}}"
-    run("trainer.devices=2", f"model={model}")
+    run(f"model={model}", *common)
     assert len(online) == 3
     assert losses(tmp_path) == pytest.approx(online, abs=1e-5)
-
-
-def test_a_run_from_the_cache_hands_its_weights_to_a_stage_with_encoders(run):
-    run("stages.test={weights_from: train}", "trainer.max_steps=1")
+    assert final_loss() == pytest.approx(online_final, abs=1e-5)
 
 
 @pytest.mark.usefixtures("run")

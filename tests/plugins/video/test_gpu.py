@@ -9,6 +9,7 @@ from harness_plugins.video import VideoData, VideoDiffusion
 from harness_plugins.video.attention import TeacherForcing
 from harness_plugins.video.data import read_clip
 from harness_plugins.video.rotary import Rotary
+from tests.plugins.video.tiny import assert_verified
 from tests.support import harness_cli, pipeline, read_metrics, run_ok, target
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -62,8 +63,7 @@ def test_two_ranks_share_the_sequence_and_the_vae_in_training_and_in_a_rollout(t
         {"mesh": {"sp": 2}, "distvae": {}, "video": {}},
     )
     path = pipeline(tmp_path, 2, model=model, data=data, plugins=plugins, trainer=trainer)
-    result = harness_cli("verify", path, "--steps", 1)
-    assert result.status == 0, result.output
+    assert_verified(harness_cli("verify", path, "--steps", 1), steps=1)
 
     rollout = "stages={predict: {}}"
     run_ok(path, rollout, f"output_dir={tmp_path / 'split'}")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugins.video.tiny import settings
+from tests.plugins.video.tiny import assert_verified, settings
 from tests.support import harness_cli
 
 PIPELINE = """
@@ -43,5 +43,4 @@ def test_the_layout_agrees_with_one_process(tmp_path, wan21, clips, devices, ove
     (tmp_path / "video.yaml").write_text(PIPELINE)
     overrides = settings(model__pretrained=wan21, data__root=clips, trainer__devices=devices, **overrides)
     result = harness_cli("verify", "video.yaml", *overrides, "--steps", 3, "--tolerance", 1e-5, cwd=tmp_path)
-    print(result.output)
-    assert result.status == 0
+    assert_verified(result, steps=3)

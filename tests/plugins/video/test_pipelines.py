@@ -28,7 +28,7 @@ SHORT = {
     "data__num_workers": 0,
     "model__block_frames": 2,
     "model__optimizer": {"lr": 0.02, "warmup_steps": 0},
-    "model__rollout": {"frames": 18, "steps": 2, "window": 1, "sinks": 1},
+    "model__rollout": {"frames": 14, "steps": 2, "window": 1, "sinks": 1},
     "plugins__gather_buffer__capacity": 4,
     "plugins__ema__decay": 0.5,
 }
@@ -56,29 +56,45 @@ def frames_of(video):
 
 
 @pytest.fixture(scope="module")
-def lora_run(tmp_path_factory, wan21, clips):
-    own = {"trainer__devices": 2, "data__height": 16, "data__width": 32, "model__lora": {"rank": 2, "alpha": 6}}
+def lora_arguments(wan21, clips):
+    own = {"data__height": 16, "data__width": 32, "model__lora": {"rank": 2, "alpha": 6}}
     own["checkpoint__save_frozen"] = True
-    cwd = tmp_path_factory.mktemp("lora")
-    return run(cwd, "run", "wan-1.3b-lora", **SHORT, **own, model__pretrained=wan21, data__root=clips)
+    return ["run", "wan-1.3b-lora", *settings(**SHORT, **own, model__pretrained=wan21, data__root=clips)]
 
 
 @pytest.fixture(scope="module")
-def full_run(tmp_path_factory, wan22, clips):
-    own = {"trainer__devices": 4, "data__height": 32, "data__width": 32, "plugins__mesh": {"sp": 2, "fsdp": 2}}
-    cwd = tmp_path_factory.mktemp("full")
-    return run(cwd, "run", "wan-5b", **SHORT, **own, model__pretrained=wan22, data__root=clips)
+def lora_run(tmp_path_factory, lora_arguments):
+    return run(tmp_path_factory.mktemp("lora"), *lora_arguments, trainer__devices=2)
 
 
-@pytest.mark.parametrize("name", ["lora_run", "full_run"])
-def test_a_wan_pipeline_trains_previews_and_rolls_out(request, name):
-    folder = request.getfixturevalue(name)
-    logged = {name: value for line in read_metrics(folder / "train") for name, value in line.items()}
-    assert 0 < logged["loss"] < 100
-    assert 0 < logged["val_loss"] < 100
-    assert logged["gather_buffer/entries"] > 0
+@pytest.fixture(scope="module")
+def full_arguments(wan22, clips):
+    own = {"data__height": 32, "data__width": 32}
+    return ["run", "wan-5b", *settings(**SHORT, **own, model__pretrained=wan22, data__root=clips)]
+
+
+@pytest.fixture(scope="module")
+def full_run(tmp_path_factory, full_arguments):
+    return run(tmp_path_factory.mktemp("full"), *full_arguments, trainer__devices=4, plugins__mesh={"sp": 2, "fsdp": 2})
+
+
+def logged(folder, name):
+    return [line[name] for line in read_metrics(folder / "train") if name in line]
+
+
+@pytest.mark.parametrize("name", ["lora", "full"])
+def test_a_wan_pipeline_trains_as_one_process_does_and_rolls_out(request, name):
+    folder, arguments = request.getfixturevalue(f"{name}_run"), request.getfixturevalue(f"{name}_arguments")
+    # Both runs have two replicas, so one process needs twice the batch.
+    alone = {"trainer__devices": 1, "plugins__mesh": {"sp": 1, "fsdp": 1}, "output_dir": "alone"}
+    alone |= {"stages__sample": False, "model__rollout__previews": 0}
+    run(folder.parent, *arguments, **alone, data__batch_size=2, data__eval_batch_size=1)
+    for metric, count in (("loss", 2), ("val_loss", 1)):
+        assert len(logged(folder, metric)) == count
+        assert logged(folder, metric) == pytest.approx(logged(folder.parent / "alone", metric), rel=0.01)  # bf16
+    assert logged(folder, "gather_buffer/entries")[-1] > 0
     (preview,), (sample,) = folder.glob("train/previews/step-2/*.mp4"), folder.glob("sample/*.mp4")
-    assert frames_of(preview) == frames_of(sample) == 18
+    assert frames_of(preview) == frames_of(sample) == 14
     assert EventAccumulator(str(folder / "train")).Reload().Tags()["images"] == [f"rollout/{preview.stem}"]
 
 

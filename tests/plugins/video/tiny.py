@@ -1,7 +1,9 @@
 """Tiny Wan models in the hub's layout, and clips for them."""
 
 import json
+import re
 
+import pytest
 import torch
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -76,6 +78,18 @@ def save_clips(folder, lengths, size=32):
             writer.write(torch.sin(0.3 * time + 0.2 * rows + 0.1 * number * columns + colour + number))
         (folder / f"clip-{number}.txt").write_text(f"a {WORDS[4 + number % 4]} wave")
     return folder
+
+
+def assert_verified(result, steps):
+    """Check the figures that `harness verify` printed, since a comparison of nothing or of zeros would agree too."""
+    assert result.status == 0, result.output
+    rows = re.findall(r"^ *\d+((?: +[\d.e+-]+){4}) *$", result.output, re.MULTILINE)
+    assert len(rows) == steps, result.output
+    losses, alone, _, gradient_differences = zip(*(map(float, row.split()) for row in rows), strict=True)
+    assert losses == pytest.approx(alone, rel=1e-5)
+    assert len(set(losses) - {0}) == steps
+    # Ranks add in another order than one process, so gradients that match exactly were not computed on a layout.
+    assert 0 < max(gradient_differences) <= 1e-5
 
 
 def settings(**values):
