@@ -15,6 +15,7 @@ from harness_plugins.video.data.dataset import ClipDataset, VideoItem, collate
 from harness_plugins.video.data.names import digest
 from harness_plugins.video.data.samples import Sample
 from harness_plugins.video.data.scan import Fault, Scan, Scanner
+from harness_plugins.video.data.text import checked_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class VideoData(LightningDataModule):
             table=Path(table) if table else None,
             columns=Columns(path_column, caption_column),
             captions=captions,
-            encoding=encoding and _checked_encoding(encoding),
+            encoding=checked_encoding(encoding),
         )
         self._splits: dict[Split, Sequence[Sample]] = {}
 
@@ -160,32 +161,24 @@ class VideoData(LightningDataModule):
     def _world(self) -> "harness.Group | None":
         try:
             return None if self.trainer is None else harness.context(self.trainer).groups["world"]
-        except RuntimeError:  # a plain Lightning Trainer
+        except RuntimeError:  # A plain Lightning Trainer has no groups.
             return None
 
     def _split(self, samples: Sequence[Sample]) -> dict[Split, Sequence[Sample]]:
         if not self.val_share:
             return {"all": samples, "train": samples, "eval": samples}
-        # By a hash of the path, so that neither the seed nor a few new videos reshuffle the split.
+        # Videos are ranked by a hash of their paths, so that neither the seed nor a few new videos reshuffle the split.
         ranked = sorted({sample.source for sample in samples}, key=digest)
         if len(ranked) < 2:
             message = f"{self.root} has one video, so none can be held out; add videos, or set this to 0"
             raise harness.PipelineError(message, key="data.val_share")
-        held_out = set(ranked[: min(len(ranked) - 1, max(1, round(len(ranked) * self.val_share)))])
+        wanted = max(1, round(len(ranked) * self.val_share))
+        held_out = set(ranked[: min(wanted, len(ranked) - 1)])
         return {
             "all": samples,
             "train": [sample for sample in samples if sample.source not in held_out],
             "eval": [sample for sample in samples if sample.source in held_out],
         }
-
-
-def _checked_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        message = f"{name!r} is not a text encoding; use a name such as cp1250, cp1251, gbk, cp932 or mac_roman"
-        raise harness.PipelineError(message, key="data.encoding") from None
-    return name
 
 
 def check_inputs(stage: harness.Stage, folder: Path, *, with_times: bool = False) -> str | None:
