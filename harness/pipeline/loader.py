@@ -69,9 +69,8 @@ def load(
         interpolator = Interpolator(merged, broken, resolvers, now or datetime.now().astimezone())
         try:
             root = _resolved(interpolator)
-        except PipelineError:
-            report.extend(broken.problems)
-            raise
+        except PipelineError as error:
+            raise PipelineError([*broken.problems, *error.problems]) from None
         report.extend(audit.stray_keys(merged, sources.documents, changes, interpolator.used_keys))
         report.extend(audit.stray_stages(merged, sources.documents))
         report.extend(broken.problems)

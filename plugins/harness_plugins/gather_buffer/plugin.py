@@ -17,12 +17,14 @@ from harness_plugins.gather_buffer.contents import Contents
 from harness_plugins.gather_buffer.entries import Entries
 from harness_plugins.gather_buffer.host import host_memory
 from harness_plugins.gather_buffer.lanes import lanes, sequence_parts
-from harness_plugins.gather_buffer.settings import LANES, Expected, Replacement, Settings, Share, Storage
+from harness_plugins.gather_buffer.settings import LANES, Expected, Replacement, Settings, Sharing, Storage
 from harness_plugins.gather_buffer.store import Store
 
 
 @dataclass(frozen=True)
 class _Opened:
+    """The parts of the buffer that exist once a module has said what it will store."""
+
     store: Store
     contents: Contents
     budget: Budget
@@ -53,7 +55,7 @@ class GatherBuffer:
         by_position: bool = False,
         warmup_steps: NonNegativeInt = 50,
         replacement: Replacement = "random",
-        share: Share = "rank",
+        share: Sharing = "rank",
         storage: Storage = "native",
         memory_limit: ByteSize | None = None,
         expect: Expected | None = None,
@@ -96,7 +98,8 @@ class GatherBuffer:
 
     @hookimpl(trylast=True)
     def harness_plan(self, stage: Stage, layout: Layout, plugins: Mapping[str, object]) -> list[str] | None:
-        if self.settings.share == "node" and (other := self._other_exchange(plugins)):
+        other = self._other_exchange(plugins)
+        if other and self.settings.share == "node":
             raise PipelineError(
                 f"the plugin {other!r} replaces the exchange between ranks that have a store each; set `share: rank`",
                 key="plugins.gather_buffer.share",
@@ -119,7 +122,8 @@ class GatherBuffer:
 
     @hookimpl
     def harness_save_state(self, folder: Path, groups: Mapping[str, Group]) -> None:
-        if (opened := self._opened) is not None:
+        opened = self._opened
+        if opened is not None:
             rank, world, step = _rank(groups), groups["world"].size, opened.store.step
             checkpoint.save(opened.contents, folder, rank=rank, world=world, arrangement=opened.arrangement, step=step)
 
@@ -184,7 +188,8 @@ class GatherBuffer:
         return _Opened(Store(contents, held, gather), contents, budget, min(hosts), sharers, digest)
 
     def _load(self, opened: _Opened) -> None:
-        if (folder := self._saved) is None:
+        folder = self._saved
+        if folder is None:
             return
         found = checkpoint.select(opened.contents, folder, sharers=opened.sharers, arrangement=opened.arrangement)
         if found.header.arrangement != opened.arrangement:

@@ -10,8 +10,6 @@ from harness_plugins.gather_buffer.blocks import Blocks
 
 Replacement = Literal["random", "fifo", "nearest"]
 Sharing = Literal["rank", "node"]
-Share = Sharing
-"""The name under which `plugin.py` imports `Sharing`."""
 Storage = Literal["native", "int8"]
 
 LANES = "gather_buffer"

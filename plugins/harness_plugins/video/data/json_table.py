@@ -9,6 +9,9 @@ from harness_plugins.video.data.columns import Columns, matching
 from harness_plugins.video.data.text import Location, mistake
 from harness_plugins.video.data.tree import is_video
 
+_START_OF_VALUE = re.compile(r"[^\s,]")
+"""Lines that were cut out of an array still end with their commas."""
+
 
 def json_records(path: Path, text: str, columns: Columns) -> tuple[list[str], list[tuple[Location, list[object]]]]:
     """The keys in use, and each record's location and values.
@@ -63,66 +66,33 @@ def _unwrap(path: Path, line: Location, outer: dict[str, Any], columns: Columns)
 
 
 def json_values(path: Path, text: str) -> list[tuple[Location, Any]]:
-    """The elements of the array that `text` is, its only value, or its value on each line, each with its location.
+    """The elements of the array that `text` is, or the values that follow one another in it, each with its location.
 
     The content decides between JSON and JSON Lines, since other trainers use both extensions for both.
     """
-    document = text.strip()
-    if not document:
-        return []
-    first_line = text.count("\n", 0, text.index(document[0])) + 1
     # People who edit an array leave a comma after its last record, and that can mean only one thing.
-    document = re.sub(r",(\s*\])\Z", r"\1", document)
-    try:
-        value = _loads(path, document, first_line)
-    except json.JSONDecodeError as error:
-        first_value = document[: error.pos].rstrip()
-        if error.msg == "Extra data" and "\n" not in first_value and not first_value.startswith("["):
-            return _json_lines(path, text)
-        raise mistake(path, first_line + error.lineno - 1, _syntax_message(error)) from None
-    return _numbered(value) if isinstance(value, list) else [(first_line, value)]
-
-
-def _json_lines(path: Path, text: str) -> list[tuple[Location, Any]]:
+    text = re.sub(r",(\s*\]\s*)\Z", r"\1", text)
     values: list[tuple[Location, Any]] = []
-    # `splitlines` would also split at characters such as U+2028, which a caption may contain.
-    for number, line in enumerate(text.split("\n"), start=1):
-        # Lines that were cut out of an array still end with their commas.
-        document = line.strip().strip(",")
-        if not document:
-            continue
+    line, start, end = 1, 0, 0
+    while found := _START_OF_VALUE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        if values and isinstance(values[0][1], list):
+            raise mistake(path, line, "goes on after its array has closed; join the arrays into one")
         try:
-            values.append((number, _loads(path, document, number)))
+            value, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise mistake(path, number, _syntax_message(error)) from None
-    return values
-
-
-def _loads(path: Path, document: str, first_line: int) -> Any:
-    """`json.loads`, which here keeps numbers as they were typed and reads NaN, pandas' empty cell, as `None`."""
-    try:
-        return json.loads(
-            document,
-            object_pairs_hook=_unique_keys,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda _: None,
-            strict=False,
-        )
-    except _RepeatedKey as error:
-        message = str(error)
-    except RecursionError:
-        message = "is nested too deeply to be a table; write one flat object a video"
-    # The parser gives no position for these two, so the line is known only if there is just one.
-    raise mistake(path, None if "\n" in document else first_line, message)
+            raise mistake(path, error.lineno, f"is not JSON at column {error.colno}{_advice(error)}") from None
+        except _RepeatedKey as error:
+            raise mistake(path, line, str(error)) from None
+        except RecursionError:
+            raise mistake(path, line, "is nested too deeply to be a table; write one flat object a video") from None
+        values.append((line, value))
+    return _numbered(values[0][1]) if values and isinstance(values[0][1], list) else values
 
 
 def _numbered(records: list[Any]) -> list[tuple[Location, Any]]:
     return [(f"record {number}", record) for number, record in enumerate(records, start=1)]
-
-
-def _syntax_message(error: json.JSONDecodeError) -> str:
-    return f"is not JSON at column {error.colno}{_advice(error)}"
 
 
 def _advice(error: json.JSONDecodeError) -> str:
@@ -135,8 +105,6 @@ def _advice(error: json.JSONDecodeError) -> str:
         return "; write double quotes for single ones"
     if re.match(r",\s*[]}]", rest) or (before.endswith(",") and rest.startswith(("]", "}"))):
         return "; remove the comma before the closing bracket"
-    if error.msg == "Extra data":
-        return "; it goes on after its first value, so write one array, or one whole object on each line"
     if not rest:
         return "; it ends before its closing bracket, so it may be cut short"
     return f" ({error.msg}); check its quotes, commas and brackets"
@@ -153,3 +121,9 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise _RepeatedKey(f"has the key {key!r} twice in one object, once with {str(value)[:40]!r}; keep one")
         found[key] = value
     return found
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_keys, parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+)
+"""Keeps numbers as they were typed, and reads NaN, which is how pandas writes an empty cell, as `None`."""

@@ -1,10 +1,11 @@
 """Text files as editors and spreadsheets save them: captions, tables and prompts."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import ftfy
+from bs4 import UnicodeDammit
 
 import harness
 from harness_plugins.video.data.names import first_few, printable
@@ -16,8 +17,7 @@ OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 """The first bytes of xlsx and docx files, and of the older xls and doc."""
 END_PADDING = "\x1a\0"
 """DOS tools end a file with Ctrl-Z, and tools that preallocate it leave NULs."""
-CODE_PAGE_NAMES = {"sloppy-windows-1252": "Windows-1252", "macroman": "Mac Roman"}
-"""The legacy code pages that `ftfy.guess_bytes` can answer with, and what users call them."""
+WESTERN = "Windows-1252"
 EXAMPLE_ENCODINGS = "cp1250, cp1251, gbk, cp932 or mac_roman"
 NON_ASCII_WORD = re.compile(r"[A-Za-z]{0,20}[^\x00-\x7f](?:[A-Za-z]|[^\x00-\x7f\xa0]){0,20}")
 
@@ -43,8 +43,8 @@ def checked_encoding(name: str | None) -> str | None:
 class TextReader:
     """Turns files into text, for the scan of a video folder and for `PromptData`.
 
-    `ftfy.guess_bytes` recognises UTF-8, and UTF-16 with a byte order mark. Any other file is read in `encoding`.
-    Without that, ftfy takes it for a Western code page, and the caller should show `warnings()`.
+    `UnicodeDammit` follows a byte order mark, then tries UTF-8, and then `encoding`. Without that setting, such a file
+    is taken for Western text, and the caller should show `warnings()`.
     """
 
     def __init__(self, encoding: str | None = None) -> None:
@@ -59,12 +59,13 @@ class TextReader:
             raise mistake(path, None, f"cannot be read ({error.strerror}); check its path and permissions") from None
         if data.startswith(OFFICE_SIGNATURES):
             raise mistake(path, None, "is a workbook or a document, not text; save it as 'CSV UTF-8' or as plain text")
-        text = self._decode(path, data).replace("\r\n", "\n").replace("\r", "\n")
+        text = self._decode(path, data) if data else ""
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
         # Files that were joined have byte order marks in the middle too.
         text = text.replace("\ufeff", "").rstrip(END_PADDING)
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
-            remedy = "save it as UTF-8 or, if it is utf-16-le, utf-16-be or utf-32, set `data.encoding` to that"
+            remedy = "remove it or, if this is UTF-16 without a byte order mark, save it as UTF-8"
             raise mistake(path, line, f"has a NUL character, so it is not plain text; {remedy}")
         return text
 
@@ -77,18 +78,14 @@ class TextReader:
         return [printable(f"Not UTF-8, so the code page was guessed: {files}. {remedy}")]
 
     def _decode(self, path: Path, data: bytes) -> str:
-        try:
-            text, guessed = ftfy.guess_bytes(data)
-            # Text has no NULs. Where they appear, the file is in a wide encoding that only the user can name.
-            if self.encoding and (guessed in CODE_PAGE_NAMES or "\0" in text.rstrip(END_PADDING)):
-                return data.decode(self.encoding)
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            tried = error.encoding if error.encoding.startswith("utf") else self.encoding
-            message = f"is not valid {tried}; save it as UTF-8, or set `data.encoding` to its code page"
-            raise mistake(path, line, message, "encoding") from None
-        if guessed in CODE_PAGE_NAMES:
-            word = NON_ASCII_WORD.search(text)
-            assert word is not None  # ASCII alone would have been read as UTF-8.
-            self._guesses[path] = f"{path} ({word[0]!r} in {CODE_PAGE_NAMES[guessed]})"
+        code_page = self.encoding or WESTERN
+        decoded = UnicodeDammit(data, user_encodings=["utf-8", code_page])
+        text, used = decoded.unicode_markup or "", codecs.lookup(decoded.original_encoding or "utf-8").name
+        is_unicode = used.startswith("utf-")
+        if decoded.contains_replacement_characters or not (is_unicode or used == codecs.lookup(code_page).name):
+            remedy = f"save it as UTF-8, or set `data.encoding` to its code page, such as {EXAMPLE_ENCODINGS}"
+            raise mistake(path, None, f"is neither UTF-8 nor {code_page}; {remedy}", "encoding")
+        word = NON_ASCII_WORD.search(text)
+        if word and not is_unicode and not self.encoding:
+            self._guesses[path] = f"{path} ({word[0]!r} in {WESTERN})"
         return text

@@ -38,7 +38,7 @@ def pairs(rows):
 
 SAVED_FORMS = {
     "plain": PLAIN,
-    **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "cp1252")},
+    **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
     "utf-16, big-endian": ("\ufeff" + PLAIN).encode("utf-16-be"),
     "ctrl-z": PLAIN + "\x1a",
     "crlf": PLAIN.replace("\n", "\r\n"),
@@ -69,6 +69,7 @@ def test_saved_forms_of_a_csv_read_alike(read, form):
         "\r\n\r\n".join(map(json.dumps, RECORDS)),
         json.dumps(RECORDS, indent=2).replace("}\n]", "},\n]"),
         ",\n".join(map(json.dumps, RECORDS)),
+        "\n".join(json.dumps(record, indent=2) for record in RECORDS),
         json.dumps({"version": 1, "data": RECORDS}),
         json.dumps(dict(ROWS)),
         json.dumps({key: [record[key] for record in RECORDS] for key in RECORDS[0]}),
@@ -102,9 +103,7 @@ def test_columns_by_setting(read):
     [
         ("cp1251", "Кошка спит"),
         ("gbk", "一只猫在睡觉"),
-        ("cp932", "猫が寝ている"),
         ("cp1250", "Mały kot śpi"),
-        ("mac_roman", "Un café crème"),
         ("cp850", "Ein Mädchen im Café"),
     ],
 )
@@ -129,15 +128,22 @@ def test_unicode_is_read_without_a_warning_whatever_the_setting(tmp_path, saved_
     assert (reader.read(tmp_path / "a.txt"), reader.warnings()) == (caption, [])
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
-def test_a_wide_encoding_that_is_not_recognised_is_asked_for(read, encoding):
-    with pytest.raises(harness.PipelineError, match=rf"NUL.*{encoding}.*data\.encoding"):
-        read(PLAIN.encode(encoding))
-    assert pairs(read(PLAIN.encode(encoding), encoding=encoding)) == ROWS
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_byte_order_mark_is_named(read, encoding):
+    with pytest.raises(harness.PipelineError, match="UTF-16 without a byte order mark"):
+        read("video,text\na.mp4,A café\n".encode(encoding))
+
+
+@pytest.mark.parametrize(("encoding", "caption"), [("cp932", "猫が寝ている"), ("mac_roman", "Un café crème")])
+def test_bytes_that_western_text_cannot_hold_need_their_code_page(read, encoding, caption):
+    content = f"video,text\na.mp4,{caption}\n".encode(encoding)
+    with pytest.raises(harness.PipelineError, match=r"neither UTF-8 nor Windows-1252.*data\.encoding"):
+        read(content)
+    assert read(content, encoding=encoding)[0].caption == caption
 
 
 def test_a_file_that_is_not_in_the_named_code_page_is_refused(read):
-    with pytest.raises(harness.PipelineError, match=r"data\.encoding: .*csv:2: is not valid gbk"):
+    with pytest.raises(harness.PipelineError, match=r"data\.encoding: .*csv: is neither UTF-8 nor gbk"):
         read(b"video,text\na.mp4,caf\xe9\n", encoding="gbk")
 
 
@@ -158,12 +164,12 @@ def test_western_windows_text_needs_no_setting(read, caption):
         ("csv", "video,text,prompt\na.mp4,x,y\n", "'text' and 'prompt', which differ"),
         ("csv", "video,text\n", "lists no videos"),
         ("csv", "", "lists no videos"),
+        ("csv", "\ufeff", "lists no videos"),
         ("csv", b"PK\x03\x04\x14", "workbook"),
-        ("csv", PLAIN.encode("utf-16")[:-1], "is not valid utf-16"),
+        ("csv", PLAIN.encode("utf-16")[:-1], "has a NUL"),
         ("csv", "video,text\na.mp4,A cat\0\nb.mp4,A dog\n", ":2: has a NUL"),
         ("json", '\n[\n{"video": "a.mp4"}\n{"video": "b.mp4"}]', ":4: is not JSON"),
         ("json", '[{"video": "a.mp4", "text": "x"}, {"video": "b.mp4", "text": {}}]', ":record 2: .*write text"),
-        ("jsonl", '{\n"video": "a.mp4"\n}\n{\n"video": "b.mp4"\n}', ":4: .*one whole object on each line"),
         ("jsonl", '{"video": "a.mp4"}\n{"video": b}\n', ":2: is not JSON"),
         ("json", "```json\n[]\n```", ":1: .*remove the Markdown fence"),
         ("json", "// clips\n[]", ":1: .*remove the comment"),
