@@ -6,13 +6,16 @@ OLDEST ?= .venv-oldest
 CONDA ?= micromamba
 BUNDLE := dist/bundle
 
-.PHONY: demo test lint compat wheel-test bundle bench
+.PHONY: demo test quick lint compat wheel-test bundle bench
 
 demo: $(VENV)/.installed
 	$(BIN)/harness run quickstart
 
 test: lint
 	$(BIN)/pytest -n 2
+
+quick: $(VENV)/.installed
+	$(BIN)/pytest -n 2 -m "quick or not ranks"
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """Every code block of the manual is run, or checked by the product. Its tables are in `pipeline/test_references.py`."""
 
-import ast
 import re
 import shlex
 import sys
@@ -18,9 +17,10 @@ from typer.testing import CliRunner
 
 import harness
 from harness.cli.commands import app
-from harness.commands import planning, verify
+from harness.commands import planning
 from harness.pipeline import bundled
 from harness.testing import run_ranks
+from tests.manual import DOCS, FENCED, KINDS, PAGES, ROOT, blocks, every, spans, text
 from tests.models import Data, Net
 from tests.packages import offer
 from tests.pipeline import zoo
@@ -28,50 +28,25 @@ from tests.plugins.distvae import vaes
 from tests.plugins.video.data.videos import scanned, write_counter
 from tests.support import pipeline, read_metrics, run_ok, target
 
-ROOT = Path(__file__).parent.parent
-DOCS = ROOT / "docs"
-PAGES = ["../README.md", "example-plugin/README.md", *sorted(page.name for page in DOCS.glob("*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
-KINDS = {"bash": "sh", "": "text"}
 
 # Any block of YAML or of commands is checked. Each of the other blocks has a test of its own.
 OWN_TESTS = {
     ("architecture.md", "text"): 1,
-    ("clusters.md", "text"): 1,
+    ("clusters.md", "text"): 1,  # in launch/test_nodes.py
     ("distvae.md", "python"): 1,
     ("distvae.md", "text"): 1,
-    ("failures.md", "text"): 1,
-    ("gather-buffer.md", "python"): 2,  # in plugins/gather_buffer/test_runs.py
+    ("failures.md", "text"): 1,  # in launch/test_guard.py
+    ("gather-buffer.md", "python"): 3,  # in plugins/gather_buffer/test_runs.py
     ("groups.md", "python"): 1,
     ("pipelines.md", "text"): 1,
-    ("plugins.md", "python"): 4,  # in test_public_api.py
+    ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,
     ("sampling.md", "python"): 2,
-    ("training.md", "text"): 1,
+    ("training.md", "text"): 1,  # in cli/test_verify.py
     ("video-data.md", "text"): 1,
+    ("video.md", "python"): 1,  # in plugins/video/test_prompts.py
 }
-
-
-def text(page):
-    return (DOCS / page).read_text()
-
-
-def blocks(page, kind):
-    return [body for language, body in FENCED.findall(text(page)) if KINDS.get(language, language) == kind]
-
-
-def spans(page):
-    """What the page sets as code outside of its blocks."""
-    return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", FENCED.sub("", text(page)))]
-
-
-def every(kind):
-    return [
-        pytest.param(page, body, id=f"{page}-{number}")
-        for page in PAGES
-        for number, body in enumerate(blocks(page, kind))
-    ]
 
 
 def test_every_block_has_a_test():
@@ -267,24 +242,6 @@ def test_the_sample_of_a_scan_is_what_is_reported(reader, tmp_path):
     assert sorted(reported.splitlines()) == sorted(blocks("video-data.md", "text")[0].splitlines())
 
 
-def test_the_sample_of_verify_is_what_it_prints(reader, monkeypatch):
-    step = SimpleNamespace(loss=1.093419, reference_loss=1.093419, loss_difference=0, gradient_difference=4.6e-8)
-    monkeypatch.setattr(verify, "compare", lambda *_: [step])
-    assert blocks("training.md", "text")[0] in cli("verify", "base.yaml")
-
-
-@pytest.mark.parametrize("page", ["clusters.md", "failures.md"])
-def test_the_samples_of_failures_are_in_the_reports_words(page):
-    """The faults themselves take seconds to stage, and are in tests/launch."""
-    trees = (ast.parse(path.read_text()) for path in (ROOT / "harness").rglob("*.py"))
-    ours = "\0".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    varying = r"'fit'|\(\w+\)|\d+(?:, \d+)*(?: s)?|^    .*|data\.py.*|runs/\S+|guard\.timeout|all_reduce|DDP,"
-    words = re.sub(varying, "|", blocks(page, "text")[0], flags=re.MULTILINE)
-    phrases = re.findall(r"[A-Za-z]+(?: [a-z]+)*", re.sub(r"\b(?:in|at|of|on)\b", "|", words))
-    assert len(phrases) > 5
-    assert [phrase for phrase in phrases if phrase not in ours] == []
-
-
 def test_the_sample_of_a_run_folder_names_the_files_of_format_1():
     listed = re.findall(r"[\w-]+\.(?:yaml|jsonl?|pt)\b|\w+(?=/)", blocks("resume.md", "text")[0])
     stored = {path.name for path in (ROOT / "tests/fixtures/format-1/run").rglob("*") if path.parent.name != "tensors"}
@@ -295,7 +252,7 @@ def test_the_sample_of_a_run_folder_names_the_files_of_format_1():
 def test_the_diagram_and_its_table_have_the_layers_and_the_plugins():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     (layers,) = (each["layers"] for each in project["tool"]["importlinter"]["contracts"] if each["type"] == "layers")
-    assert re.findall(r"^\| `(\w+)", text("architecture.md"), re.MULTILINE) == layers
+    assert re.findall(r"^\| `(\w+)", text("architecture.md").partition("\n## ")[0], re.MULTILINE) == layers
     (diagram,) = blocks("architecture.md", "text")
     assert set(re.findall(r"(\w+)(?:/|\.py)", diagram)) <= set(layers)
     assert set(diagram.splitlines()[-1].split()) == set(project["project"]["entry-points"]["harness.plugins"])

@@ -24,11 +24,11 @@ from torch.utils.data import DataLoader
 
 from harness.testing import run_ranks
 from harness_plugins.video import VideoDiffusion
-from harness_plugins.video.attention import Attention, TeacherForcing
-from harness_plugins.video.codec import Codec
-from harness_plugins.video.flow import TIMESTEPS
-from harness_plugins.video.rotary import Rotary, rotate
-from harness_plugins.video.sampler import Rollout, Sampler
+from harness_plugins.video.rollout.sampler import Rollout, Sampler
+from harness_plugins.video.wan.attention import Attention, TeacherForcing
+from harness_plugins.video.wan.codec import Codec
+from harness_plugins.video.wan.flow import TIMESTEPS
+from harness_plugins.video.wan.rotary import Rotary, rotate
 from tests.benchmarks.timing import Comparison, compare, parser, report
 from tests.plugins.video import tiny
 from tests.support import Command, pipeline, target

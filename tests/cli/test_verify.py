@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.manual import blocks, form
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, target
 
@@ -18,6 +19,7 @@ def test_an_ordinary_module_agrees_with_one_process(tmp_path, devices, plugins):
     assert result.status == 0, result.output
     assert "agrees with one process" in result.output
     assert not (tmp_path / "run").exists()
+    assert "\n".join(form(blocks("training.md", "text")[0])) in "\n".join(form(result.output))
 
 
 class Biased(Net):

@@ -14,6 +14,7 @@ import torch
 from harness.testing import run_ranks
 from tests.launch.faults import STEP, Faulty, Forgetful, StuckData, line
 from tests.launch.nodes import ending
+from tests.manual import blocks, form
 from tests.models import Data
 from tests.support import Command, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
 
@@ -129,12 +130,14 @@ def test_a_rank_that_holds_the_interpreter_is_still_located(tmp_path):
     assert line("lock") in report
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, 1, 2])
 def test_a_stalled_loader_is_located(tmp_path, workers):
     report = fail(tmp_path, data=target(StuckData, num_workers=workers))
     assert "rank 1 stands in its loader" in report
     assert report.count(line("loader")) == 1, report
-    assert not workers or "2 workers at" in report
+    assert workers != 2 or "2 workers at" in report
+    if workers == 1:
+        assert form(report) == form(blocks("failures.md", "text")[0])
 
 
 @pytest.mark.parametrize("wait", ["group", "raw"])

@@ -30,6 +30,7 @@ from tests.launch.nodes import (
     started,
     witnessed,
 )
+from tests.manual import blocks, form
 from tests.models import Net
 from tests.support import Command, assert_same_weights, free_port, run_ok, target, wait_until
 
@@ -55,6 +56,8 @@ def test_a_killed_node_is_named_and_both_then_continue(tmp_path, one_node, victi
         assert not any(rank.is_running() for rank in ranks)
     assert f"node {victim} ({socket.gethostname()})" in report
     assert len(report.splitlines()) <= 40, report
+    if victim == 1:
+        assert set(form(blocks("clusters.md", "text")[0])) <= set(form(report))
 
     finished(path, lightning())
     assert_same_weights(tmp_path / "run", one_node)

@@ -90,7 +90,7 @@ def doubling(first, link):
         (doubling("[1]", '["${aN}", "${aN}"]'), "20,000 values"),
         (doubling("word", "${aN}${aN}"), "2,000,000 characters"),
         ("".join(f"a{n}: ${{a{n + 1}}}\n" for n in range(500)), "references nest more than"),
-        ("name: " + "${" * 500 + "}" * 500, "references nest more than"),
+        ("name: " + "${" * 500 + "a" + "}" * 500, "references nest more than"),
         (
             f"model: {{extra: {[0] * 1100}}}\nstages:\n" + "".join(f"  s{n}: {{}}\n" for n in range(200)),
             "more than 200,000 values",

@@ -21,7 +21,7 @@ from harness_plugins.distvae import SplitVAE
 from harness_plugins.gather_buffer import Store
 from harness_plugins.video import data
 from harness_plugins.video.data import columns, tree
-from tests.test_manual import PAGES, ROOT, spans, text
+from tests.manual import PAGES, ROOT, spans, text
 
 PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["harness.plugins"]
 
@@ -164,7 +164,7 @@ def test_the_keys_and_hooks_within_the_text_exist(page):
     )
     assert [key[0] for key in keys if key and key[1] in sections and not exists(key[0])] == []
     hooks = set(re.findall(r"\bharness_(?!plugins)\w+", " ".join(spans(page))))
-    assert hooks <= set(vars(hookspecs))
+    assert hooks <= {*vars(hookspecs), *vars(video.hookspecs)}
 
 
 def public(cls):

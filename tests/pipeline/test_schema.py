@@ -6,7 +6,7 @@ from ruamel.yaml import YAML
 
 from harness.pipeline import bundled
 from harness.pipeline.schema import schema
-from tests.test_manual import DOCS, every
+from tests.manual import DOCS, every
 
 
 def errors(text):

@@ -70,6 +70,8 @@ class Resolvers:
             if failure is not None:
                 raise failure from None
             reason = str(error).splitlines()[0].replace(f"{self._prefix}.own.", "")
+            if reason.startswith(("RecursionError", "Recursive interpolation")):
+                raise PipelineError(f"the references go in a circle through {name}; give one of them a value") from None
             if any(map(is_secret, nodes)):  # the reason could quote it
                 reason = "on a value from the environment"
             raise PipelineError(f"the resolver {name} failed ({reason}); check its arguments") from None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -20,8 +20,8 @@ _LABEL_BYTES = 3 * 8
 class Entries:
     """n entries, where n may be 0: what `harness_gather_buffer` takes and returns. Their order does not matter."""
 
-    blocks: Mapping[str, Tensor]
-    """For each buffer, (n, *shape), on any device."""
+    blocks: dict[str, Tensor]
+    """For each buffer, (n, *shape), on any device. A hook wrapper may swap the tensors for the length of its call."""
     timesteps: Tensor
     """(n,) float64, on the CPU like `places` and `positions`."""
     places: Tensor

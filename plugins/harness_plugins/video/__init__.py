@@ -3,15 +3,16 @@
 Frames and latents are [B, C, T, H, W] throughout, and pixels lie in -1..1.
 """
 
-from harness_plugins.video.autoencoder import FrameAutoencoder
-from harness_plugins.video.cache import LatentCache
-from harness_plugins.video.cache_encoder import LatentEncoder
+from harness_plugins.video.cache.encoder import LatentEncoder
+from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
+from harness_plugins.video.demo.autoencoder import FrameAutoencoder
+from harness_plugins.video.demo.orbits import OrbitData
+from harness_plugins.video.demo.study import DriftStudy
 from harness_plugins.video.module import VideoDiffusion
-from harness_plugins.video.orbits import OrbitData
+from harness_plugins.video.moved import keep_old_paths
 from harness_plugins.video.plugin import Video
-from harness_plugins.video.prompts import PromptData
-from harness_plugins.video.study import DriftStudy
+from harness_plugins.video.rollout.prompts import PromptData
 
 __all__ = [
     "DriftStudy",
@@ -24,3 +25,5 @@ __all__ = [
     "VideoData",
     "VideoDiffusion",
 ]
+
+keep_old_paths(__name__)

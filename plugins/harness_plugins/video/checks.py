@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TypeGuard
 
 import harness
-from harness_plugins.video.cache import LatentCache
+from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData, check_inputs
-from harness_plugins.video.encoders import WithEncoders
-from harness_plugins.video.geometry import Geometry
+from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.module import VideoDiffusion
-from harness_plugins.video.orbits import OrbitData
-from harness_plugins.video.prompts import PromptData
+from harness_plugins.video.rollout.prompts import PromptData
+from harness_plugins.video.wan.encoders import WithEncoders
+from harness_plugins.video.wan.geometry import Geometry
 
 
 def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry, sp: int) -> None:

@@ -13,19 +13,19 @@ from torch import Tensor
 
 import harness
 from harness_plugins.gather_buffer import GatherBuffer, Store
-from harness_plugins.video.cache import LatentCache
-from harness_plugins.video.clips import Clips
+from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
-from harness_plugins.video.encoders import WithEncoders
-from harness_plugins.video.film import Film, Written
-from harness_plugins.video.flow import Flow
-from harness_plugins.video.objective import Objective, own_positions
-from harness_plugins.video.optimizer import AdamW
-from harness_plugins.video.recycling import Proportion, Recycler, Recycling, error_blocks
-from harness_plugins.video.sampler import Rollout, Sampler
-from harness_plugins.video.sources import Config, Sources
-from harness_plugins.video.text import Texts
-from harness_plugins.video.transformer import CausalWanTransformer
+from harness_plugins.video.recipes.clips import Clips
+from harness_plugins.video.recipes.objective import Objective, own_positions
+from harness_plugins.video.recipes.optimizer import AdamW
+from harness_plugins.video.recipes.recycling import Proportion, Recycler, Recycling, error_blocks
+from harness_plugins.video.rollout.film import Film, Written
+from harness_plugins.video.rollout.sampler import Rollout, Sampler
+from harness_plugins.video.wan.encoders import WithEncoders
+from harness_plugins.video.wan.flow import Flow
+from harness_plugins.video.wan.sources import Config, Sources
+from harness_plugins.video.wan.text import Texts
+from harness_plugins.video.wan.transformer import CausalWanTransformer
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from harness_plugins.shard_padding import ShardPadding
 from harness_plugins.video.checks import builds, check_sizes, videos_section
 from harness_plugins.video.data import VideoData
 from harness_plugins.video.module import VideoDiffusion
-from harness_plugins.video.recycling import error_blocks
+from harness_plugins.video.recipes.recycling import error_blocks
 
 
 def plan(stage: harness.Stage, layout: harness.Layout, plugins: Mapping[str, object]) -> list[str]:

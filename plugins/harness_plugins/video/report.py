@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
 import harness
-from harness_plugins.video.film import Written
 from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.rollout.film import Written
 
 SCORES = "scores.json"
 DRIFT = "drift.json"

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 import harness
 from harness.testing import run_ranks
 from harness_plugins.distvae import SplitVAE
-from harness_plugins.video.codec import decode_next
+from harness_plugins.video.wan.codec import decode_next
 from tests.plugins.distvae.vaes import STRIDES, assert_equals_unsplit, assert_same, build, noise, pictures, split
 
 

@@ -9,10 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import harness
+from harness.testing import run_ranks
+from harness_plugins.gather_buffer import Entries
 from tests.support import Command, harness_cli, read_metrics, wait_until
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "gather-buffer.md").read_text()
-MODULE, PLUGIN = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+MODULE, PLUGIN, WRAPPER = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 (PIPELINE,) = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
 WATCHED = """
 import pathlib
@@ -82,6 +85,37 @@ def test_a_run_over_the_limit_is_refused_before_it_starts(folder):
 def test_the_example_plugin_goes_on_gathering(folder):
     (folder / "denoise.yaml").write_text(PIPELINE.replace("plugins:", "plugins:\n  denoiser.WithinNode: {}"))
     assert entries(run(folder, "out", "plugins.gather_buffer.warmup_steps=0", "trainer.max_steps=10")) == [80]
+
+
+class Listener:
+    """Wraps the exchange inside the example, and so sees what travels."""
+
+    @harness.hookimpl(wrapper=True)
+    def harness_gather_buffer(self):
+        self.heard = yield
+        return self.heard
+
+
+def made_by(rank):
+    return torch.randn(rank + 1, 3, generator=torch.Generator().manual_seed(rank))
+
+
+def exchange(context):
+    blocks = made_by(context.groups["world"].rank)
+    labels = torch.arange(len(blocks))
+    entries = Entries({"errors": blocks}, labels.double(), labels, labels, by_position=False)
+    stored = context.hook.harness_gather_buffer(entries=entries, step=0, groups=context.groups)
+    return stored.blocks["errors"], context.plugins["listener"].heard.blocks["errors"].dtype, entries.blocks["errors"]
+
+
+def test_the_example_wrapper_compresses_what_the_stock_exchange_sends():
+    exec(WRAPPER, names := {"harness": harness})
+    plugins = {"gather_buffer": {"warmup_steps": 1}, "compressed": names["Compressed"](), "listener": Listener()}
+    rounded = torch.cat([made_by(0), made_by(1)]).bfloat16().float()
+    for rank, (stored, sent_as, own) in enumerate(run_ranks(exchange, 2, plugins=plugins)):
+        torch.testing.assert_close(stored, rounded, rtol=0, atol=0)
+        assert sent_as == torch.bfloat16
+        assert torch.equal(own, made_by(rank))
 
 
 def test_in_warm_up_two_ranks_train_like_one_that_accumulates(folder):

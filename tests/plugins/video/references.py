@@ -3,8 +3,8 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from harness_plugins.video.attention import Attention
-from harness_plugins.video.rotary import rotate
+from harness_plugins.video.wan.attention import Attention
+from harness_plugins.video.wan.rotary import rotate
 
 
 def attend(query, key, value, mask=None):

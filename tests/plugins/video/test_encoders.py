@@ -3,9 +3,9 @@ import torch
 from diffusers import WanPipeline
 
 from harness.testing import run_ranks
-from harness_plugins.video.codec import Codec
-from harness_plugins.video.sources import Sources
-from harness_plugins.video.text import Texts, embed
+from harness_plugins.video.wan.codec import Codec
+from harness_plugins.video.wan.sources import Sources
+from harness_plugins.video.wan.text import Texts, embed
 from tests.plugins.video import tiny
 
 KINDS = ["2.1", "2.2", "frames"]

@@ -6,9 +6,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from harness.testing import run_ranks
 from harness_plugins.video import VideoData, VideoDiffusion
-from harness_plugins.video.attention import TeacherForcing
 from harness_plugins.video.data import read_clip
-from harness_plugins.video.rotary import Rotary
+from harness_plugins.video.wan.attention import TeacherForcing
+from harness_plugins.video.wan.rotary import Rotary
 from tests.plugins.video.tiny import assert_verified
 from tests.support import harness_cli, pipeline, read_metrics, run_ok, target
 

@@ -104,7 +104,7 @@ def test_a_run_keeps_its_revision_and_needs_no_network_once_the_cache_is_full(tm
 
 REAL = """
 from transformers import AutoModel, AutoTokenizer
-from harness_plugins.video import hub
+from harness_plugins.video.wan import hub
 
 snapshot = hub.resolve("google-t5/t5-small", "config.json")
 snapshot.fetch_folder(".")

@@ -10,12 +10,12 @@ from harness import Batch, Context, Group
 from harness.manager import Hooks, find_plugin
 from harness.pipeline import load
 from harness_plugins.gather_buffer import GatherBuffer
-from harness_plugins.video.chance import Chance
-from harness_plugins.video.clips import Clips
-from harness_plugins.video.flow import Flow
-from harness_plugins.video.objective import Objective
-from harness_plugins.video.recycling import Recycler, Recycling, error_blocks
-from harness_plugins.video.text import Texts
+from harness_plugins.video.recipes.chance import Chance
+from harness_plugins.video.recipes.clips import Clips
+from harness_plugins.video.recipes.objective import Objective
+from harness_plugins.video.recipes.recycling import Recycler, Recycling, error_blocks
+from harness_plugins.video.wan.flow import Flow
+from harness_plugins.video.wan.text import Texts
 from tests.plugins.video import tiny
 
 ALWAYS = {"context": 1, "latent": 1, "noise": 1, "clean": 0, "jitter": 0}

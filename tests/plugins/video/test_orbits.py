@@ -1,6 +1,7 @@
 import pytest
 
-from harness_plugins.video import OrbitData, orbits
+from harness_plugins.video import OrbitData
+from harness_plugins.video.demo import orbits
 
 
 @pytest.fixture(autouse=True)

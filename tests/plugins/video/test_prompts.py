@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from PIL import Image
@@ -5,8 +7,9 @@ from PIL import Image
 from harness import PipelineError
 from harness_plugins.video import PromptData
 from harness_plugins.video.data import read_clip
+from tests.manual import blocks
 from tests.plugins.video.tiny import settings
-from tests.support import harness_cli
+from tests.support import harness_cli, read_metrics
 
 PIPELINE = """
 plugins: {video: {}}
@@ -41,6 +44,19 @@ def test_each_prompt_is_rolled_out_once_and_alike_on_any_layout(predict, tmp_pat
     assert not torch.equal(alone["0003-a-green-wave"], alone["0004-a-green-wave"])
     assert sorted(spread) == sorted(alone)
     assert max((alone[name] - spread[name]).abs().mean() for name in alone) < 0.01
+
+
+def test_the_manuals_plugin_scores_each_rollout_once(predict, tmp_path):
+    (tmp_path / "scorer.py").write_text(blocks("video.md", "python")[0])
+    (tmp_path / "prompts.txt").write_text("a red wave | a blue wave\na green wave\na grey wave\n")
+    plugins = {"scorer.Motion": {}}
+    result, videos = predict("out", data__source="prompts.txt", trainer__devices=2, plugins=plugins)
+    assert result.status == 0, result.output
+    motion = {name: video.diff(dim=1).abs().mean().item() for name, video in videos.items()}
+    scores = json.loads((tmp_path / "out/predict/scores.json").read_text())
+    assert {name: each["motion"] for name, each in scores.items()} == pytest.approx(motion)
+    assert [each["shots"] for each in scores.values()] == [2, 1, 1]
+    assert read_metrics(tmp_path / "out/predict")[-1]["score/shots"] == pytest.approx(4 / 3)
 
 
 def test_an_image_starts_a_rollout_once_it_is_given(predict, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from harness.testing import run_ranks
-from harness_plugins.video.sampler import Rollout, Sampler
+from harness_plugins.video.rollout.sampler import Rollout, Sampler
 from tests.plugins.video import tiny
 from tests.plugins.video.references import Windowed
 

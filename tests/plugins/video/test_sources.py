@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from harness import PipelineError
-from harness_plugins.video.sources import Sources
-from harness_plugins.video.transformer import CausalWanTransformer
+from harness_plugins.video.wan.sources import Sources
+from harness_plugins.video.wan.transformer import CausalWanTransformer
 from tests.plugins.video import tiny
 
 ORIGINAL_NAMES = {

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from harness.commands import planning
-from harness_plugins.video.study import read_curves, table
+from harness_plugins.video.demo.study import read_curves, table
 from tests.plugins.video.tiny import settings
 from tests.support import read_metrics, run_ok
 

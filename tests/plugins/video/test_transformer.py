@@ -1,8 +1,8 @@
 import torch
 
 from harness.testing import run_ranks
-from harness_plugins.video.attention import TeacherForcing
-from harness_plugins.video.rotary import Rotary, rotate
+from harness_plugins.video.wan.attention import TeacherForcing
+from harness_plugins.video.wan.rotary import Rotary, rotate
 from tests.plugins.video import tiny
 from tests.plugins.video.references import Bidirectional, DenseMask
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 from harness_plugins.video.data import VideoWriter
-from harness_plugins.video.transformer import CausalWanTransformer
+from harness_plugins.video.wan.transformer import CausalWanTransformer
 
 TRANSFORMER = {
     "num_attention_heads": 4,

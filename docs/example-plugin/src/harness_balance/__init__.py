@@ -10,7 +10,7 @@ import harness
 
 
 class Balance:
-    """Deals each global batch so that the replicas get about the same total length.
+    """Shards each global batch so that the replicas get about the same total length.
 
     Args:
         lengths: A text file with the length of each training sample, one a line.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 import harness
-from harness_plugins.video.cache_files import write_clip
+from harness_plugins.video.cache.files import write_clip
 from harness_plugins.video.data.dataset import from_bytes
-from harness_plugins.video.encoders import WithEncoders
-from harness_plugins.video.sources import Config, Sources
+from harness_plugins.video.wan.encoders import WithEncoders
+from harness_plugins.video.wan.sources import Config, Sources
 
 
 class LatentEncoder(WithEncoders):

@@ -17,10 +17,10 @@ from pydantic import NonNegativeInt
 from torch.utils.data import DataLoader, Dataset
 
 import harness
-from harness_plugins.video.cache_encoder import LatentEncoder
-from harness_plugins.video.cache_files import CachedClips, stack_clips
+from harness_plugins.video.cache.encoder import LatentEncoder
+from harness_plugins.video.cache.files import CachedClips, stack_clips
 from harness_plugins.video.data import ClipDataset, VideoData
-from harness_plugins.video.encoders import WithEncoders
+from harness_plugins.video.wan.encoders import WithEncoders
 
 CachedSplit = Literal["train", "eval"]
 

@@ -12,9 +12,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import harness
-from harness_plugins.video.attention import Cached, Window
-from harness_plugins.video.flow import TIMESTEPS
-from harness_plugins.video.transformer import CausalWanTransformer
+from harness_plugins.video.wan.attention import Cached, Window
+from harness_plugins.video.wan.flow import TIMESTEPS
+from harness_plugins.video.wan.transformer import CausalWanTransformer
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness_plugins.video.flow import TIMESTEPS
+from harness_plugins.video.wan.flow import TIMESTEPS
 
 EVENTS = ("image", "no caption", "clean", "store", "context", "latent", "noise")
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, mse_loss
 
 import harness
-from harness_plugins.video.optimizer import AdamW
-from harness_plugins.video.sources import Config, Sources
+from harness_plugins.video.recipes.optimizer import AdamW
+from harness_plugins.video.wan.sources import Config, Sources
 
 
 class FrameAutoencoder(LightningModule):

@@ -12,8 +12,8 @@ from pydantic import Field
 from torch import Tensor
 
 from harness_plugins.gather_buffer import Blocks, Store
-from harness_plugins.video.chance import Chance
-from harness_plugins.video.flow import TIMESTEPS
+from harness_plugins.video.recipes.chance import Chance
+from harness_plugins.video.wan.flow import TIMESTEPS
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 

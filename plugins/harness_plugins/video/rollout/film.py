@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from harness_plugins.video.data import VideoWriter
-from harness_plugins.video.sampler import Rollout
-from harness_plugins.video.sheet import contact_sheet, sheet_frames
+from harness_plugins.video.rollout.sampler import Rollout
+from harness_plugins.video.rollout.sheet import contact_sheet, sheet_frames
 
 COMPARED_HEIGHT = 256
 """A smaller comparison is enlarged to about this."""

@@ -13,8 +13,8 @@ from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnP
 from torch import Tensor
 
 import harness
-from harness_plugins.video.attention import Attention
-from harness_plugins.video.rotary import Rotary
+from harness_plugins.video.wan.attention import Attention
+from harness_plugins.video.wan.rotary import Rotary
 
 
 class CausalWanTransformer(WanTransformer3DModel):

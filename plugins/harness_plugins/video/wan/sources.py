@@ -17,9 +17,9 @@ from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 from huggingface_hub.errors import HFValidationError
 
 import harness
-from harness_plugins.video import hub
-from harness_plugins.video.geometry import Geometry
-from harness_plugins.video.longlive import load_longlive
+from harness_plugins.video.wan import hub
+from harness_plugins.video.wan.geometry import Geometry
+from harness_plugins.video.wan.longlive import load_longlive
 
 Config = dict[str, Any]
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import harness
-from harness_plugins.video.attention import TeacherForcing
-from harness_plugins.video.chance import Chance
-from harness_plugins.video.clips import Clips
-from harness_plugins.video.flow import TIMESTEPS, Flow
-from harness_plugins.video.recycling import Corrupted, Recycler
-from harness_plugins.video.transformer import CausalWanTransformer
+from harness_plugins.video.recipes.chance import Chance
+from harness_plugins.video.recipes.clips import Clips
+from harness_plugins.video.recipes.recycling import Corrupted, Recycler
+from harness_plugins.video.wan.attention import TeacherForcing
+from harness_plugins.video.wan.flow import TIMESTEPS, Flow
+from harness_plugins.video.wan.transformer import CausalWanTransformer
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from harness_plugins.video.text import Texts
+from harness_plugins.video.wan.text import Texts
 
 
 @dataclass(frozen=True)

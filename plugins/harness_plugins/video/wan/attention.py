@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import harness
-from harness_plugins.video.rotary import Rotary, rotate
+from harness_plugins.video.wan.rotary import Rotary, rotate
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 import harness
-from harness_plugins.video.codec import Codec
-from harness_plugins.video.geometry import Geometry
-from harness_plugins.video.sources import Sources
-from harness_plugins.video.text import embed
+from harness_plugins.video.wan.codec import Codec
+from harness_plugins.video.wan.geometry import Geometry
+from harness_plugins.video.wan.sources import Sources
+from harness_plugins.video.wan.text import embed
 
 
 class WithEncoders(LightningModule):

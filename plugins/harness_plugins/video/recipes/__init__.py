@@ -1,0 +1,1 @@
+"""What a training step computes: the loss, its random draws, error recycling and the optimizer."""
