@@ -35,6 +35,28 @@ class _Call:
     outer: "_Call | None"
     answers: dict[str, Any] = field(default_factory=dict)
     """For a hook that wants one answer: those that have been held back, by plugin."""
+    accepted: list[Any] = field(default_factory=list)
+    """The answers that have passed the review."""
+
+    def reviewed(self, plugin: str, answer: Any) -> Any:
+        review = self.arguments.get(_REVIEW)
+        self.accepted.append(review(plugin, answer) if review else answer)
+        return self.accepted[-1]
+
+    def wrapped(self, plugin: str, result: Any, *, one_answer: bool) -> Any:
+        """What a wrapper has returned, with those answers reviewed that are its own."""
+
+        def checked(answer: Any) -> Any:
+            passed_on = answer is None or any(answer is each for each in self.accepted)
+            return answer if passed_on else self.reviewed(plugin, answer)
+
+        if one_answer:
+            return checked(result)
+        if result is None and all(each is None for each in self.accepted):  # there was nothing to return
+            return []
+        if not isinstance(result, list):
+            raise PipelineError("a wrapper must return the list of answers, as `return (yield)` does")
+        return [checked(answer) for answer in result]
 
 
 _current_call: ContextVar[_Call | None] = ContextVar("harness_hook_call", default=None)
@@ -70,7 +92,10 @@ class _Method:
 
         def wrap() -> Generator[None, Any, Any]:
             with _blaming(self.plugin, self.hook):
-                return (yield from invoke())
+                result = yield from invoke()
+                if self.options["hookwrapper"]:  # the old style returns nothing
+                    return None
+                return _call().wrapped(self.plugin, result, one_answer=one_answer)
 
         def answer() -> Any:
             call = _call()
@@ -78,8 +103,7 @@ class _Method:
                 result = invoke()
                 if inspect.isgenerator(result):
                     result = self._blamed(result)
-                if review := call.arguments.get(_REVIEW):
-                    result = review(self.plugin, result)
+                result = call.reviewed(self.plugin, result)
             if one_answer and result is not None and not self.options["trylast"]:
                 call.answers[self.plugin] = result  # so that the other plugins are asked too
                 return None

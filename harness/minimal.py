@@ -29,6 +29,8 @@ class Spirals(LightningDataModule):
 
 
 class Classifier(LightningModule):
+    """A small MLP that tells which arm a point lies on."""
+
     def __init__(self, width: int = 64, lr: float = 0.01) -> None:
         super().__init__()
         self.save_hyperparameters()

@@ -178,3 +178,17 @@ def test_pluggy_traces_the_calls():
 
     Hooks({"tracer": plugin(harness_add_hooks=trace), "own": vae_groups("own")}).harness_vae_groups(layout=None)
     assert "finish harness_vae_groups --> own" in "".join(lines)
+
+
+def test_what_a_wrapper_returns_is_checked_like_any_answer():
+    def adds(self):
+        return [*(yield), "one more"]
+
+    def forgets(self):
+        yield
+
+    (plan,) = planning.plan(planning.read("minimal", instances={"w": plugin({"wrapper": True}, harness_plan=adds)}))
+    assert "w: one more" in plan.lines
+    assert not any(line.startswith("w: ") for line in plan.lines if line != "w: one more")
+    with pytest.raises(PipelineError, match=r"plugins\.w: a wrapper must return the list of answers"):
+        planning.plan(planning.read("minimal", instances={"w": plugin({"wrapper": True}, harness_plan=forgets)}))

@@ -58,7 +58,7 @@ class Spoilt:
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [
-        (lambda shares, _: None, "dealt no epoch"),
+        (lambda shares, _: None, "sharded no epoch"),
         (lambda shares, _: iter(shares), "the shares need one"),
         (lambda shares, _: [share.indices for share in shares], "must return `harness.Share`s"),
         (lambda shares, _: [share for share in shares if share.real], r"the replicas got \[1, 0\] shares"),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from harness.commands import planning
 from harness.commands.run.run_folder import PIPELINE, RUN_RECORD, announce
+from harness.commands.run.schedule import StageRecord
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.launch.cluster import count_devices
@@ -37,6 +38,7 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     if not loaded.left_out and not hooks.implementers("harness_export"):
         return _write(loaded.tensors, out)
     out, stage_folder = out.absolute(), run_folder.absolute() / stage.name
+    _refuse_missing_transforms(stage, stage_folder)
     started_in = Path(record["working_directory"])
     working_directory = contextlib.chdir(started_in if started_in.is_dir() else ".")
     with planning.locating(pipeline, stage), announce(run_folder), working_directory:
@@ -49,6 +51,20 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
         weights.load_into(model, loaded, path, frozen.sample_parameters(model))
         written: Path | None = hooks.harness_export(module=model, folder=out)
     return written or _write(model.state_dict(), out)
+
+
+def _refuse_missing_transforms(stage: Stage, stage_folder: Path) -> None:
+    """A plugin that was passed to `harness.run` as an instance is not in the run's pipeline."""
+    record = StageRecord.read(stage_folder)
+    if record is None:
+        return
+    for name, exempt in record.transforms.items():
+        cls = record.settings.get(f"plugins.{name}._target_")
+        if "_target_" not in exempt and cls not in stage.settings.values():
+            raise PipelineError(
+                f"the plugin {name!r} changed the model, and is not in the run's pipeline; "
+                f"add 'plugins.{cls}={{...}}' with its settings to the command"
+            )
 
 
 def _choose(

@@ -155,7 +155,7 @@ class Group:
             self._check_list("gather_list", gather_list, tensor, uneven)
         if self._enter("gather", tensor, f"dst={self.ranks[root]}", uneven=uneven):
             return _finish(wire.gather(self.process_group, tensor, root, gather_list, uneven, async_op), async_op)
-        return _result(None if self.rank is None else wire.fill(gather_list, [tensor.detach().clone()]), async_op)
+        return _result(None if self.rank is None else wire.copy_into(gather_list, [tensor.detach().clone()]), async_op)
 
     def scatter(
         self,

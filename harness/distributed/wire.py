@@ -123,12 +123,12 @@ def gather(
         _wait(work)
         if parts is None or parts is targets:
             return parts
-        return fill(targets, [part[:n] for part, n in zip(parts, lengths, strict=True)] if lengths else parts)
+        return copy_into(targets, [part[:n] for part, n in zip(parts, lengths, strict=True)] if lengths else parts)
 
     return finish
 
 
-def fill(targets: list[Tensor] | None, parts: list[Tensor]) -> list[Tensor]:
+def copy_into(targets: list[Tensor] | None, parts: list[Tensor]) -> list[Tensor]:
     """`targets` holding `parts`, or `parts` themselves without targets."""
     if targets is None:
         return parts

@@ -19,8 +19,9 @@ def refuse_defaults_list(root: Map) -> None:
     defaults = root.entries.get("defaults")
     if isinstance(defaults, Seq) and "defaults" not in mentioned(root):
         raise defaults.error(
-            "this is a Hydra config, which only Hydra can compose. In your Hydra script, pass its `model`, `data` and "
-            "`trainer` to `harness.run` as a mapping; or list the files under `extends`",
+            "this is a Hydra config, which only Hydra can compose. In your Hydra script, pass "
+            "`OmegaConf.to_container(cfg)`, with its references unresolved, to `harness.run`; or list the files under "
+            "`extends`",
             "defaults",
         )
 
@@ -66,7 +67,13 @@ def idle_overrides(
     for override in overrides:
         path, where = override.path_in(root), override.value.where
         section = descend(root, path)
-        if where in referenced or override.deletes or not section:
+        if override.deletes:
+            stays = bool(trees) and all(descend(tree, path) for tree in trees.values())
+            if stays and path[0] in SHARED_KEYS and not section:
+                remedy = f"remove it in a stage, as in `~stages.{next(iter(trees))}.{override.key}`"
+                yield Problem(f"has no effect, since every stage sets its own; {remedy}", override.key, where)
+            continue
+        if where in referenced or not section:
             continue
         for key, node in by_key(section, ".".join(path)):
             if node.where != where or isinstance(node, Map) or node in in_use:

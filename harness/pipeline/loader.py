@@ -14,11 +14,11 @@ from pydantic import PositiveInt
 from harness.errors import PipelineError, Problem, ProblemList
 from harness.pipeline import audit, lightning_cli, trainer
 from harness.pipeline.arguments.conversion import Converter
-from harness.pipeline.document.grammar import escaped
 from harness.pipeline.document.interpolation import Interpolator
 from harness.pipeline.document.merging import merge_files
 from harness.pipeline.document.nodes import Map, Node, Scalar, describe, entries_of, from_python, is_unset
 from harness.pipeline.document.overrides import Override, parse_overrides
+from harness.pipeline.document.quoting import escaped
 from harness.pipeline.document.resolvers import NATIVE
 from harness.pipeline.document.sections import descend
 from harness.pipeline.document.sources import Documents

@@ -15,18 +15,23 @@ _added: list[Path] = []
 def enter_project(folders: Sequence[Path]) -> None:
     """Put `folders` first on `sys.path`, and forget the modules that would be found in place of theirs."""
     left = [folder for folder in _added if folder not in folders]
-    on_path = [entry for entry in sys.path if entry not in map(str, left)]
-    _added[:] = [folder for folder in folders if folder in _added or str(folder) not in on_path]
+    _added[:] = [folder for folder in folders if folder in _added or str(folder) not in sys.path]
     first = list(map(str, folders))
-    sys.path[:] = [*first, *(entry for entry in on_path if entry not in first)]
+    replaced = {*first, *map(str, left)}
+    sys.path[:] = [*first, *(entry for entry in sys.path if entry not in replaced)]
 
-    offered = {name for folder in folders for name in _modules_in(folder)}
-    for name in [*offered, *(name for folder in left for name in _modules_in(folder))]:
-        home = _home(name)
-        if home is not None and home not in folders and (home in left or _is_shadowed(name, home, folders)):
-            for loaded in [each for each in sys.modules if each.partition(".")[0] == name]:
-                del sys.modules[loaded]
+    for folder in (*folders, *left):
+        for name in _modules_in(folder):
+            home = _home(name)
+            if home is not None and home not in folders and (home in left or _is_shadowed(name, home, folders)):
+                _forget(name)
     importlib.invalidate_caches()
+
+
+def _forget(package: str) -> None:
+    for name in list(sys.modules):
+        if name.partition(".")[0] == package:
+            del sys.modules[name]
 
 
 def _modules_in(folder: Path) -> list[str]:

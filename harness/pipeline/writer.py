@@ -10,8 +10,8 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.tag import Tag
 
 from harness.pipeline.arguments.annotations import is_group
-from harness.pipeline.document.grammar import escaped, template
 from harness.pipeline.document.nodes import MISSING, Map, Node, Scalar, Seq, from_python
+from harness.pipeline.document.quoting import escaped, template
 from harness.pipeline.document.scalars import NULLS, Plain, as_bool, as_float, as_number
 from harness.pipeline.imports import import_path
 from harness.pipeline.settings import fields_of

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from harness.errors import PipelineError
-from harness.training import fsdp
+from harness.training import fsdp, seeding
 from harness.training.checkpoints import frozen
 from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.restorer import Restorer
@@ -58,6 +58,9 @@ def transform(module: LightningModule, context: Context) -> None:
         if answer is not None and answer is not module:
             raise PipelineError("harness_transform_model must change the module in place, and return nothing")
 
+    if context.hook.implementers("harness_transform_model"):
+        # Checkpoints leave frozen weights out, so random ones must come out the same in each stage and in an export.
+        seeding.reseed(seeding.derive(context.stage.seed, "transform"))
     sharded_itself = bool(_sharded_parameters(module))
     context.hook.reviewed("harness_transform_model", refuse_answer, module=module, context=context)
     if not sharded_itself and context.stage.action == "fit":

@@ -75,7 +75,7 @@ def stall_report(recorded, *ranks, activity="training"):
     statuses = {}
     for rank, entries in enumerate(ranks):
         recorded(entries)
-        position = waits.locate([sys._getframe()], recorder.pending(recorder.dump(stacks=True)))
+        position = waits.location_of([sys._getframe()], recorder.pending(recorder.dump(stacks=True)))
         statuses[rank] = Status(rank, "fit", 7, activity, final=True, **position._asdict())
     return report.write([STALL], statuses, {}, job(len(ranks)))
 

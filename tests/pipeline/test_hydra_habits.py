@@ -89,3 +89,9 @@ def test_a_defaults_list_is_told_how_to_run_hydra(refuse):
     (problem,) = refuse("defaults:\n  - _self_\n  - model: mnist\nseed: 1")
     assert problem.startswith("p.yaml:")
     assert "Hydra" in problem
+
+
+def test_dropping_what_stays_is_refused(refuse):
+    assert "there is no 'stpo' to drop; did you mean `stop`?" in refuse(NAMED, "trainer.callbacks.stpo=null")[0]
+    text = "model: {_target_: zoo.Net, lr: 1}\nstages: {fit: {model: {lr: 2}}}"
+    assert "has no effect, since every stage sets its own" in refuse(text, "~model.lr")[0]

@@ -143,7 +143,7 @@ def exists(key):
     if section in PLUGINS:
         known = settings(find_plugin(section))
     elif section == "trainer":  # the Trainer's attributes are written in the same way
-        return path[0] in trainer_signature().parameters or hasattr(Trainer, path[0])
+        return path[0] in (*trainer_signature().parameters, "_target_") or hasattr(Trainer, path[0])
     else:
         known = settings(SECTIONS[section]) if section in SECTIONS else {}
     for name in path:

@@ -19,6 +19,7 @@ model:
     pick: large
     words: [a, b, c]
     nothing: null
+    weights: {0: 1.0, 1: 5.0}
     value: VALUE
 """
 
@@ -31,6 +32,7 @@ def registered():
         "sibling": lambda name, *, _parent_: _parent_[name],
         "at_root": lambda *, _root_: _root_.model.width + _root_.seed,
         "my.total": lambda section: sum(section.values()),
+        "shown": str,
         "fails": lambda text: int(text),
     }
     for name, function in functions.items():
@@ -67,6 +69,9 @@ def registered():
         "${kinds:1,1.0,1e3,true,null,word,[1],{a: 1},${.sizes},${.words},${seed}}",
         "${kinds:'1',\"true\",'null','${seed}',a b,'a,b',1_000}",
         "${kinds:}",
+        "${oc.select:.weights}",
+        "${oc.dict.keys:.weights}",
+        "${shown:${.words}} ${shown:${.weights}}",
         "${sibling:pick}",
         "${at_root:}",
         "${my.total:${.sizes}}",
@@ -82,6 +87,24 @@ def test_values_are_those_of_omegaconf(load, registered, monkeypatch, expression
     assert repr(loaded.stages[0].model.arguments["extra"]) == repr(theirs)
 
 
+def test_a_resolver_gets_off_as_false(load):
+    text = "resolvers: {not: operator.not_}\nquiet: off\nmodel:\n  _target_: zoo.Net\n  flag: ${not:${quiet}}"
+    assert load(text).stages[0].model.arguments == {"flag": True}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("${oc.env:UNSET_HERE,'it's'}", "it's"),
+        ("${oc.env:UNSET_HERE,${oc.env:UNSET_TOO,${oc.env:NOR_THIS,x}}/q=1}", "x/q=1"),
+        ("${model.extra.rate (Hz)}", "50"),
+    ],
+)
+def test_what_the_first_release_read_without_quotes(load, value, expected):
+    loaded = load(f"model:\n  _target_: zoo.Net\n  extra: {{rate (Hz): 50}}\n  label: {value}")
+    assert loaded.stages[0].model.get("label") == expected
+
+
 def test_the_resolvers_key_names_functions_and_leaves_omegaconf_as_it_was(load):
     text = "resolvers: {times: operator.mul, max: max}\nmodel:\n  _target_: zoo.Net\n  width: ${times:${max:2,5},3}"
     assert load(text).stages[0].model.arguments == {"width": 15}
@@ -94,7 +117,7 @@ def test_a_selected_value_keeps_its_text_and_its_line(load, refuse):
     assert refuse(text.replace("KEY", "width"))[0].startswith("p.yaml:1: model.width: ")
 
 
-@pytest.mark.parametrize("default", ["1.10", "010", "a=b", "it's", "s3://bucket/key?x=1"])
+@pytest.mark.parametrize("default", ["1.10", "010", "a=b", "it's", "s3://bucket/key?x=1", "run_{i}.txt", "C:\\"])
 def test_the_default_of_a_variable_is_text_as_typed(load, default):
     loaded = load(f"model:\n  _target_: zoo.Net\n  label: ${{oc.env:UNSET_HERE,{default}}}")
     assert loaded.stages[0].model.arguments == {"label": default}
@@ -107,6 +130,8 @@ def test_the_default_of_a_variable_is_text_as_typed(load, default):
         "${oc.decode:${token}}",
         "${oc.decode:'[a, ${token}]'}",
         "${oc.dict.values:secrets}",
+        "${oc.create:'[${token}]'}",
+        "${shown:${secrets}}",
         "${mul:${token},2}",
         "${sibling:label}",
     ],

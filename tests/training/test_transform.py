@@ -77,3 +77,31 @@ def test_a_change_that_would_not_take_effect_is_refused(tmp_path, plugin, compla
     result = harness_cli("run", pipeline(tmp_path, plugins={f"{__name__}.{plugin}": None}, trainer={"max_steps": 1}))
     assert result.status == 2
     assert complaint in result.output
+
+
+class RandomHead:
+    may_change_on_resume = ("note",)
+
+    def __init__(self, width: int = 1, note: str = ""):
+        self.width = width
+
+    @harness.hookimpl
+    def harness_transform_model(self, module):
+        module.net.append(nn.Linear(1, self.width).requires_grad_(False))
+
+
+def test_a_frozen_random_layer_is_exported_as_it_was_trained_and_defines_the_model(tmp_path):
+    name = f"{__name__}.RandomHead"
+    job = pipeline(tmp_path, 1, plugins={name: None}, trainer={"max_steps": 1})
+    run_ok(job)
+    run_ok(job, "output_dir=" + str(tmp_path / "whole"), "checkpoint.save_frozen=true")
+    assert harness_cli("export", tmp_path / "run", tmp_path / "out.safetensors").status == 0
+    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), load_weights(tmp_path / "whole"))
+    without = harness_cli("export", tmp_path / "run", tmp_path / "other", f"plugins.{name}=false")
+    assert "changed the model, and is not in the run's pipeline" in without.output
+
+    for change in (f"plugins.{name}=false", f"plugins.{name}.width=2"):
+        refused = harness_cli("run", job, "trainer.max_steps=2", change)
+        assert refused.status == 2
+        assert f"this changed since:\n  plugins.{name}." in refused.output
+    run_ok(job, "trainer.max_steps=2", f"plugins.{name}.note=later")

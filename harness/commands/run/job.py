@@ -16,7 +16,7 @@ from torch.distributed import DistError
 from harness.commands import planning
 from harness.commands.run import run_folder, schedule
 from harness.commands.run.packages import versions
-from harness.commands.run.stages import Stages
+from harness.commands.run.stages import StageRunner
 from harness.commands.run.summary import summary
 from harness.compat.versions import untested_torch
 from harness.errors import PipelineError, RunError
@@ -101,7 +101,7 @@ def launch(
             outcome, headline = Outcome(0), f"{pipeline.name} is finished; nothing is left to do."
         else:
             job = Job(
-                Stages(pipeline, data, stands_for),
+                StageRunner(pipeline, data, stands_for),
                 rendezvous.address,
                 rendezvous.places,
                 pipeline.guard,
@@ -163,7 +163,7 @@ def _check_stages(
                 _check_sources(stage, pipeline.output_dir)
     if verdicts == {"skip"}:
         return None
-    run_folder.describe(pipeline, rendezvous.address.prefix, first_start)
+    run_folder.record(pipeline, rendezvous.address.prefix, first_start)
     return data
 
 

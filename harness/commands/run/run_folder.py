@@ -106,7 +106,7 @@ def first_start(folder: Path) -> str:
     return str(record.get("started") or datetime.now().astimezone().isoformat())
 
 
-def describe(pipeline: Pipeline, attempt: str, started: str) -> None:
+def record(pipeline: Pipeline, attempt: str, started: str) -> None:
     folder = pipeline.output_dir
     record = {"format": FORMAT, "attempt": attempt, "import_paths": list(map(str, pipeline.import_paths))}
     files.write_json(folder / RUN_RECORD, record | {"working_directory": str(Path.cwd()), "started": started})

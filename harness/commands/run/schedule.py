@@ -1,12 +1,13 @@
 """What is left to do for a stage, given what its folder holds."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.discovery import hooks_of
 from harness.errors import PipelineError
-from harness.pipeline import Stage
+from harness.pipeline import Stage, Target
 from harness.pipeline.settings import same_setting
 from harness.training.checkpoints import folder, weights
 from harness.training.files import write_json
@@ -32,12 +33,15 @@ class StageRecord:
     weights: list[str | None]
     """A stamp for each source of its weights."""
     finished: bool = False
+    transforms: dict[str, list[str]] = field(default_factory=dict)
+    """The plugins that change the model, each with those of its settings that may change on a resume."""
 
     @classmethod
     def of(cls, stage: Stage, number: int, data: list[str], run_folder: Path) -> "StageRecord":
         sources = [each.source for each in stage.weights_from] + ([stage.ckpt_path] if stage.ckpt_path else [])
         settings = json.loads(json.dumps(dict(stage.settings)))
-        return cls(FORMAT, number, settings, data, [_stamp(source, run_folder) for source in sources])
+        stamps = [_stamp(source, run_folder) for source in sources]
+        return cls(FORMAT, number, settings, data, stamps, transforms=_transforms(stage))
 
     @classmethod
     def read(cls, stage_folder: Path) -> "StageRecord | None":
@@ -57,6 +61,15 @@ class StageRecord:
 
     def write(self, stage_folder: Path, *, finished: bool) -> None:
         write_json(stage_folder / weights.STAGE_RECORD, asdict(replace(self, finished=finished)))
+
+
+def _transforms(stage: Stage) -> dict[str, list[str]]:
+    classes = {name: each.cls if isinstance(each, Target) else type(each) for name, each in stage.plugins.items()}
+    return {
+        name: list(getattr(cls, "may_change_on_resume", ()))
+        for name, cls in classes.items()
+        if isinstance(cls, type) and "harness_transform_model" in hooks_of(cls)
+    }
 
 
 def _stamp(source: str | Path, run_folder: Path) -> str | None:
@@ -97,7 +110,7 @@ def _other_data(before: StageRecord, now: StageRecord) -> bool:
 def _refuse_changes(
     stage: Stage, before: StageRecord, now: StageRecord, changed: list[str], stage_folder: Path
 ) -> None:
-    defining = [key for key in changed if _defines(stage, key)]
+    defining = [key for key in changed if _defines(stage, key) or _transforms_model(key, before, now)]
     lines = [f"  {key}: {_shown(before, key)} -> {_shown(now, key)}" for key in defining]
     if not lines and _other_data(before, now):
         lines = ["  the data's files"]
@@ -114,6 +127,14 @@ def _defines(stage: Stage, key: str) -> bool:
     target = {"model": stage.model, "data": stage.data}.get(section)
     exempt = getattr(target.cls, "may_change_on_resume", ()) if target else ()
     return section in _DEFINING and not key.endswith(_LOADER_SETTINGS) and rest.partition(".")[0] not in exempt
+
+
+def _transforms_model(key: str, before: StageRecord, now: StageRecord) -> bool:
+    """Whether `key` is the class or a setting of a plugin that changes the model, in either run."""
+    for name, exempt in (before.transforms | now.transforms).items():
+        if key.startswith(f"plugins.{name}."):
+            return key.removeprefix(f"plugins.{name}.").partition(".")[0] not in exempt
+    return False
 
 
 def _shown(record: StageRecord, key: str) -> str:

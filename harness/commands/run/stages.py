@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Stages:
+class StageRunner:
     """The work that `harness run` gives each rank: every stage that is not finished."""
 
     pipeline: Pipeline

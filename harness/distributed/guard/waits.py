@@ -113,7 +113,7 @@ class Waits:
             )
 
 
-def locate(frames: Sequence[FrameType], pending: Sequence[recorder.Pending]) -> Location:
+def location_of(frames: Sequence[FrameType], pending: Sequence[recorder.Pending]) -> Location:
     """Where a rank stands, given `Waits.frames` and what the recorder shows to be unfinished."""
     stack = _joined(frames)
     pending = [each for each in pending if each.purpose != BACKGROUND]
@@ -162,9 +162,9 @@ def _blocking_call(innermost: FrameType) -> str | None:
     frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     for frame in frames:
         if "__group_call__" in frame.f_globals:
-            checked = getattr(frame.f_locals.get("self"), "_checker", None)
-            if isinstance(checked, CallChecker) and checked.latest:
-                return str(checked.latest)
+            for attribute in getattr(frame.f_locals.get("self"), "__dict__", {}).copy().values():
+                if isinstance(attribute, CallChecker) and attribute.latest:
+                    return str(attribute.latest)
     if raw := [frame for frame in frames if frame.f_code.co_filename in _TORCHS_COLLECTIVES]:
         return f"torch.distributed.{raw[-1].f_code.co_name}"
     return None

@@ -128,7 +128,7 @@ class Guard:
             frames = self._waits.frames()
             dumps = self._waits.dump(with_stacks=True)
             if not self._reported:
-                self.board.post(self._status(waits.locate(frames, self._waits.pending(dumps)), final=True))
+                self.board.post(self._status(waits.location_of(frames, self._waits.pending(dumps)), final=True))
             for frame in frames:
                 print("The job is ending. This rank stands at:", file=self._log_file)
                 traceback.print_stack(frame, file=self._log_file)

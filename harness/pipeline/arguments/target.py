@@ -5,10 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from harness.pipeline.arguments.signatures import positional_names, signature
-from harness.pipeline.document.grammar import escaped
+from harness.pipeline.document.quoting import as_config
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Target:
     def _passed(self, value: Any) -> Any:
         built = build(value, self.as_configs)
         if self.as_configs and type(value) in (dict, list):
-            return OmegaConf.create(_escaped(built), flags={"allow_objects": True})
+            return as_config(built)
         return built
 
 
@@ -55,15 +53,6 @@ def build(value: Any, as_configs: bool | None = None) -> Any:
     if type(value) in (list, tuple):
         return type(value)(build(item, as_configs) for item in value)
     return value
-
-
-def _escaped(value: Any) -> Any:
-    """References are resolved by now, and OmegaConf must not take what is left of `${` for more."""
-    if type(value) is dict:
-        return {key: _escaped(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return [_escaped(item) for item in value]
-    return escaped(value) if type(value) is str else value
 
 
 def holds_target(value: Any) -> bool:

@@ -1,11 +1,9 @@
-"""Text with `${...}` in it: parsed by OmegaConf's grammar into references and resolver calls, and written back."""
+"""Text with `${...}` in it: parsed by OmegaConf's grammar into references and resolver calls."""
 
 import re
 import uuid
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
 from typing import Any
 
 from omegaconf import grammar_parser
@@ -13,10 +11,8 @@ from omegaconf.errors import GrammarParseError
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from harness.errors import PipelineError
-from harness.pipeline.document.nodes import Variable
+from harness.pipeline.document.quoting import decoded_key, made_parsable
 
-_OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
-_ENV_WITH_DEFAULT = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*oc\.env\s*:[^,{}]*,)((?:[^{}]|\$\{[^{}]*\})*)\}")
 _MARK = uuid.uuid4().hex
 _QUOTED = f"{_MARK}_q_"
 
@@ -48,7 +44,7 @@ class ResolverCall:
 def parse(text: str) -> Text:
     try:
         visitor = _Visitor()
-        return visitor.text(visitor.visit(grammar_parser.parse(_with_quoted_defaults(text))))
+        return visitor.text(visitor.visit(grammar_parser.parse(made_parsable(text))))
     except GrammarParseError as error:
         literally = "or write \\${ for the characters themselves"
         if text.count("${") > text.count("}"):
@@ -77,7 +73,8 @@ class _Visitor(GrammarVisitor):
         return Text(tuple(filter(None, parts)), quoted=marked.endswith(_QUOTED))
 
     def _reference(self, key: Any, memo: object) -> Any:
-        return self._marker(Reference(self.text(getattr(key, "raw", key))))  # a string before OmegaConf 2.4
+        typed = getattr(key, "raw", key)  # the key is a string before OmegaConf 2.4
+        return self._marker(Reference(self.text(decoded_key(typed))))
 
     def _call(self, name: str, args: tuple[Any, ...], args_str: object) -> str:
         return self._marker(ResolverCall(self.text(name), self._argument(list(args))))
@@ -92,49 +89,3 @@ class _Visitor(GrammarVisitor):
     def _marker(self, found: Reference | ResolverCall) -> str:
         self._found.append(found)
         return f"{_MARK}_{len(self._found) - 1}_"
-
-
-def _with_quoted_defaults(text: str) -> str:
-    """The default of `oc.env` is text as typed. Unquoted, OmegaConf would make 1.1 of `1.10` and refuse `a=b`."""
-
-    def quote(match: re.Match[str]) -> str:
-        default = match[2].strip()
-        if default.startswith(("'", '"')) or default == "null" or re.fullmatch(r"\$\{[^{}]*\}", default):
-            return f"{match[1]}{_with_quoted_defaults(default)}}}"
-        runs = re.split(r"(\$\{[^{}]*\})", default)
-        inside = "".join(_with_quoted_defaults(run) if n % 2 else _escape_quotes(run) for n, run in enumerate(runs))
-        return f"{match[1]}{_close_quotes(inside)}}}"
-
-    return _ENV_WITH_DEFAULT.sub(quote, text)
-
-
-def escaped(text: str) -> str:
-    """Text that resolves to `text` again."""
-    return _OPENING.sub(lambda match: match[1] * 2 + r"\${", text)
-
-
-def template(pieces: Iterable[str | Variable]) -> str:
-    """Text that resolves to `pieces` again."""
-    written = ""
-    for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
-        text = "".join(piece if isinstance(piece, str) else piece.text for piece in run)
-        written += escaped(text) if is_text else _trailing_backslashes(written) + text
-    return written
-
-
-def quoted(pieces: Iterable[str | Variable]) -> str:
-    """A resolver's argument that resolves to the text of `pieces`."""
-    return _close_quotes(template(_escape_quotes(piece) if isinstance(piece, str) else piece for piece in pieces))
-
-
-def _escape_quotes(text: str) -> str:
-    return re.sub(r"(\\*)'", r"\1\1\\'", text)
-
-
-def _close_quotes(inside: str) -> str:
-    return f"'{inside}{_trailing_backslashes(inside)}'"
-
-
-def _trailing_backslashes(text: str) -> str:
-    """These must be doubled before `${` or a quote, which they would otherwise escape."""
-    return text[len(text.rstrip("\\")) :]

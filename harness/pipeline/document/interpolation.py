@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any
 
 from harness.errors import PipelineError, ProblemList, refusal, suggest
-from harness.pipeline.document import grammar
+from harness.pipeline.document import grammar, quoting
 from harness.pipeline.document.grammar import Reference, ResolverCall, Text
 from harness.pipeline.document.merging import merge
 from harness.pipeline.document.nodes import (
@@ -214,9 +214,9 @@ def _variable(arguments: Sequence[Node], where: str) -> Scalar:
     for default in arguments[1:]:
         if not is_null(default):
             text = _concatenate([default], where)
-            fallback, written = text.value, f",{grammar.quoted(text.pieces or [str(text.value)])}"
+            fallback, written = text.value, f",{quoting.quoted(text.pieces or [str(text.value)])}"
         else:  # perhaps only for as long as another variable is not set
-            written = f",{grammar.template(getattr(default, 'pieces', ())) or 'null'}"
+            written = f",{quoting.template(getattr(default, 'pieces', ())) or 'null'}"
     return Scalar(os.environ.get(name, fallback), (Variable(f"${{oc.env:{name}{written}}}"),), where=where)
 
 

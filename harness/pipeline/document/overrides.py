@@ -17,11 +17,12 @@ from harness.pipeline.document.nodes import (
     describe,
     from_python,
     is_null,
+    switch_of,
     text_of,
 )
 from harness.pipeline.document.reader import MAX_BYTES, read_value
 from harness.pipeline.document.scalars import Plain
-from harness.pipeline.document.sections import CLASS_KEYS, child, flattened, respelled
+from harness.pipeline.document.sections import CLASS_KEYS, child, descend, flattened, names_class, respelled
 
 # Hydra takes `[${a}, 2]`, where YAML wants quotes.
 _BARE_REFERENCE = re.compile(r"(?<=[\[,\s])\$\{[^{}]*\}(?=\s*[,\]}])")
@@ -60,10 +61,22 @@ class Override:
             without = self._without(root, (first, *rest))
             assert isinstance(without, Map)
             return without
+        self._refuse_dropping_nothing(root, (first, *rest))
         node = self.value
         for name in reversed(rest):
             node = Map({name: node}, where=node.where)
         return merge_maps(root, Map({first: node}, where=node.where))
+
+    def _refuse_dropping_nothing(self, root: Map, path: KeyPath) -> None:
+        """With a misspelt name, `trainer.callbacks.NAME=null` would leave the callback on."""
+        is_off = is_null(self.value) or switch_of(self.value) is False
+        if not is_off or path[-3:-1] not in (("trainer", "callbacks"), ("trainer", "logger")):
+            return
+        sections = [descend(root, path[:-1]), descend(root, path[-3:-1])]  # a stage inherits those of the top level
+        mappings = [section for section in sections if isinstance(section, Map)]
+        names = [name for section in mappings for name in section.entries]
+        if names and path[-1] not in names and not any(map(names_class, mappings)):
+            raise self.value.error(f"there is no {path[-1]!r} to drop; {suggest(path[-1], names)}", self.key)
 
     def _without(self, node: Node, path: KeyPath) -> Node:
         name, *rest = path

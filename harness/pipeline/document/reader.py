@@ -36,6 +36,8 @@ _REMEDIES = (
 
 @dataclass(frozen=True)
 class Document:
+    """One file of a pipeline, or a mapping that stands for one, before any merging."""
+
     root: Map
     anchored: frozenset[str] = frozenset()
     """The top-level keys that hold an anchor which is used."""
@@ -74,6 +76,8 @@ def _decode(data: bytes, label: str) -> str:
 
 
 class _Parser:
+    """Builds the nodes of one file or override from the events of the YAML parser, within the limits."""
+
     def __init__(self, text: str, place: Callable[[int], str], report: ProblemList) -> None:
         self._text = text
         self._place = place

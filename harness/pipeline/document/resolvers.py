@@ -2,6 +2,10 @@
 
 A resolver may look at the whole config. OmegaConf is therefore handed a mirror of the pipeline, whose every leaf is a
 call back into this module. That way a value is resolved only when it is asked for, and we know which were.
+
+Knowing that is what keeps secrets. If a resolver has been handed a value from the environment, our files get its call
+and not its result. If it merely returns a value that it was handed, as `oc.select` does, the result is that value's
+own node, with its text and line.
 """
 
 import uuid
@@ -16,7 +20,6 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.errors import PipelineError, suggest
-from harness.pipeline.document.grammar import quoted
 from harness.pipeline.document.nodes import (
     MISSING,
     KeyPath,
@@ -29,7 +32,8 @@ from harness.pipeline.document.nodes import (
     require_value,
     text_of,
 )
-from harness.pipeline.document.scalars import as_typed, guess
+from harness.pipeline.document.quoting import as_config, quoted
+from harness.pipeline.document.scalars import Plain, as_bool, as_typed, guess
 
 ITEM = "harness.item"
 """`${harness.item:CONTAINER,key,...}`: how our files name a part of a result that came from the environment."""
@@ -38,7 +42,7 @@ NATIVE = ("now", "oc.env", ITEM)
 # OmegaConf 2.4 deprecates `register_new_resolver`, and in 2.3 `register_resolver` passes only strings.
 _register = OmegaConf.register_new_resolver if omegaconf.__version__.startswith("2.3.") else OmegaConf.register_resolver
 
-_LOOKUPS = ("oc.select", "oc.dict.values", "oc.deprecated", "oc.create")
+_LOOKUPS = ("oc.select", "oc.dict.values", "oc.deprecated")
 """These return values that they were given, which keep their text, their line and their secrecy."""
 
 
@@ -50,18 +54,21 @@ class Resolvers:
         # OmegaConf's registry is global, so our names are unique, and stay in it only for the length of a call.
         self._prefix = f"harness_{uuid.uuid4().hex}"
         self._values: list[Callable[[], Any]] = []
+        """What the leaves of the mirror stand for: `${PREFIX:3}` calls the one at 3."""
         self._arguments: dict[str, str] = {}
         self._handed_out: list[tuple[Any, Node]] = []
+        """Each single value that OmegaConf has been given, with the node that it came from."""
         self._failure: Exception | None = None
 
     def call(self, name: str, arguments: Sequence[tuple[Node, bool]], path: KeyPath, where: str) -> Node:
         """The result of a call in the value at `path`. Each argument comes with whether it was written in place."""
         if name not in self._own and not OmegaConf.has_resolver(name):
-            remedy = suggest(name, [*self._own, *NATIVE[:2], *_LOOKUPS, "oc.decode", "oc.dict.keys"])
+            remedy = suggest(name, [*self._own, *NATIVE[:2], *_LOOKUPS, "oc.create", "oc.decode", "oc.dict.keys"])
             raise PipelineError(f"there is no resolver {name!r}; add it under `resolvers`, or {remedy}")
         nodes, first = [node for node, _ in arguments], len(self._handed_out)
         registered = f"{self._prefix}.own.{name}" if name in self._own else name
-        expression = f"${{{registered}:{','.join(self._argument(*each) for each in arguments)}}}"
+        written = [self._argument(node, in_place, traced=name in _LOOKUPS) for node, in_place in arguments]
+        expression = f"${{{registered}:{','.join(written)}}}"
         try:
             with self._registered(), self._in_place(expression, path) as result:
                 node = self._node(result, where, keep_origins=name in _LOOKUPS)
@@ -119,18 +126,18 @@ class Resolvers:
     def _leaves(self, node: Node, path: KeyPath, lookup: Callable[[KeyPath], Node] | None) -> Any:
         """`node` as plain data with a call for each leaf. Without `lookup`, it is resolved already."""
         if isinstance(node, Map):
-            return {str(key): self._leaves(part, (*path, key), lookup) for key, part in node.children()}
+            return {_typed_key(key): self._leaves(part, (*path, key), lookup) for key, part in node.children()}
         if isinstance(node, Seq):
             return [self._leaves(part, (*path, key), lookup) for key, part in node.children()]
         if text_of(node) == MISSING:
             return MISSING
         return self._deferred(lambda: self._python(lookup(path) if lookup else node, in_place=False))
 
-    def _argument(self, node: Node, in_place: bool) -> str:
+    def _argument(self, node: Node, in_place: bool, *, traced: bool) -> str:
         """Equal arguments are written alike, since that is what OmegaConf's `use_cache` goes by."""
-        key = f"{in_place} {_written(node)} {text_of(node)}"
+        key = f"{in_place} {traced} {_written(node)} {text_of(node)}"
         if key not in self._arguments:
-            self._arguments[key] = self._deferred(partial(self._python, node, in_place=in_place))
+            self._arguments[key] = self._deferred(partial(self._python, node, in_place=in_place, traced=traced))
         return self._arguments[key]
 
     def _deferred(self, value: Callable[[], Any]) -> str:
@@ -144,15 +151,21 @@ class Resolvers:
             self._failure = error  # OmegaConf keeps only its text
             raise
 
-    def _python(self, node: Node, *, in_place: bool) -> Any:
-        """What a resolver gets for `node`: numbers as numbers, and a referenced section as a config."""
+    def _python(self, node: Node, *, in_place: bool, traced: bool = True) -> Any:
+        """What a resolver gets for `node`: numbers as numbers, and a referenced section as a config.
+
+        The leaves of a `traced` section are calls, as in the mirror. Those of any other are plain values.
+        """
         require_value(node, "")
         if isinstance(node, Scalar):
-            self._handed_out.append((guess(node.value), node))
-            return self._handed_out[-1][0]
+            value = _as_omegaconf_reads(node.value)
+            self._handed_out.append((value, node))
+            return value
+        if not in_place and not traced:
+            return as_config(self._python(node, in_place=True))
         if not in_place:
             return OmegaConf.create(self._leaves(node, (), None), flags={"allow_objects": True})
-        parts = {guess(key): self._python(part, in_place=True) for key, part in node.children()}
+        parts = {_typed_key(key): self._python(part, in_place=True) for key, part in node.children()}
         return parts if isinstance(node, Map) else list(parts.values())
 
     def _node(self, value: Any, where: str, *, keep_origins: bool) -> Node:
@@ -172,7 +185,19 @@ class Resolvers:
 def _key_in(data: Any, name: str) -> Any:
     if isinstance(data, list):
         return int(name) if name.isdecimal() and int(name) < len(data) else None
-    return str(name) if name in data else None
+    return _typed_key(name) if _typed_key(name) in data else None
+
+
+def _typed_key(name: str) -> object:
+    """A mapping's key as OmegaConf holds it: numbers as numbers, but never `None`."""
+    return str(name) if guess(name) is None else guess(name)
+
+
+def _as_omegaconf_reads(value: object) -> object:
+    """Resolvers were written for OmegaConf's files, in which an unquoted `off` or `yes` is a truth value."""
+    if isinstance(value, Plain) and value.lower() in ("yes", "no", "on", "off"):
+        return as_bool(value)
+    return guess(value)
 
 
 def is_secret(node: Node) -> bool:

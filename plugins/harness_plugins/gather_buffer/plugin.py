@@ -1,6 +1,7 @@
 """The plugin: its settings, its hooks, and the way to its store."""
 
 import hashlib
+import inspect
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -101,7 +102,8 @@ class GatherBuffer:
         other = self._other_exchange(plugins)
         if other and self.settings.share == "node":
             raise PipelineError(
-                f"the plugin {other!r} replaces the exchange between ranks that have a store each; set `share: rank`",
+                f"the plugin {other!r} replaces the exchange, or wraps it, but only ranks that have a store each "
+                "exchange entries; set `share: rank`",
                 key="plugins.gather_buffer.share",
             )
         planned, self._planned = self._planned, False
@@ -206,8 +208,13 @@ class GatherBuffer:
             budget.check(host, "the host's memory")
 
     def _other_exchange(self, plugins: Mapping[str, object]) -> str | None:
-        others = (name for name, plugin in plugins.items() if plugin is not self)
-        return next((name for name in others if hasattr(plugins[name], "harness_gather_buffer")), None)
+        """The first other plugin that answers or wraps `harness_gather_buffer`, under whatever method name."""
+        for name, plugin in plugins.items():
+            for attribute, method in inspect.getmembers(type(plugin), inspect.isroutine):
+                hook = getattr(method, "harness_impl", {}).get("specname") or attribute
+                if hook == "harness_gather_buffer" and plugin is not self:
+                    return name
+        return None
 
     def _advance(self, step: int) -> Store | None:
         """Returns the store if it is open and `step` is news."""

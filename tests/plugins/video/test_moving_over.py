@@ -8,7 +8,7 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from harness.commands import planning
-from harness.manager import find_plugin
+from harness.discovery import find_plugin
 from harness_plugins.video import VideoData, VideoDiffusion
 
 PAGE = Path(__file__).parents[3] / "docs" / "moving-over.md"

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from harness import Batch, Context, Group
-from harness.manager import Hooks, find_plugin
+from harness.discovery import find_plugin
+from harness.manager import Hooks
 from harness.pipeline import load
 from harness_plugins.gather_buffer import GatherBuffer
 from harness_plugins.video.recipes.chance import Chance

@@ -17,6 +17,8 @@ OFFICE_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 """The first bytes of xlsx and docx files, and of the older xls and doc."""
 END_PADDING = "\x1a\0"
 """DOS tools end a file with Ctrl-Z, and tools that preallocate it leave NULs."""
+EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+"""What editors save for no text at all. `UnicodeDammit` takes none of them."""
 WESTERN = "Windows-1252"
 EXAMPLE_ENCODINGS = "cp1250, cp1251, gbk, cp932 or mac_roman"
 NON_ASCII_WORD = re.compile(r"[A-Za-z]{0,20}[^\x00-\x7f](?:[A-Za-z]|[^\x00-\x7f\xa0]){0,20}")
@@ -59,7 +61,7 @@ class TextReader:
             raise mistake(path, None, f"cannot be read ({error.strerror}); check its path and permissions") from None
         if data.startswith(OFFICE_SIGNATURES):
             raise mistake(path, None, "is a workbook or a document, not text; save it as 'CSV UTF-8' or as plain text")
-        text = self._decode(path, data) if data else ""
+        text = "" if data in EMPTY_FILES else self._decode(path, data)
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         # Files that were joined have byte order marks in the middle too.
         text = text.replace("\ufeff", "").rstrip(END_PADDING)
