@@ -11,6 +11,8 @@ for name in list(os.environ):  # within a cluster's job, the tests' runs would j
 import pytest
 import torch
 
+from harness.launch.processes import Processes
+
 
 def pytest_addoption(parser):
     parser.addoption("--spawn", action="store_true", help="spawn all ranks, as on GPUs, which takes far longer")
@@ -19,10 +21,25 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("gpu"):  # most of these start ranks, and none is quick
+            item.add_marker(pytest.mark.ranks)
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             given = getattr(item, "callspec", None) and "device" in item.callspec.params
             if given or not (config.getoption("--rehearse") and "device" in item.fixturenames):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """`make quick` goes by the marker `ranks`, so a test without it cannot start any."""
+
+    def refuse(*_):
+        raise AssertionError(f"{item.name} starts ranks; mark it with @pytest.mark.ranks")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("ranks"):
+            patch.setattr(Processes, "__init__", refuse)
+        return (yield)
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ from lightning.pytorch import Callback
 import harness
 from tests.support import pipeline
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.parametrize(
     ("hook", "answer"),

@@ -23,6 +23,7 @@ int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; /* CUDA_E
 """
 
 
+@pytest.mark.ranks
 def test_an_untested_torch_gets_one_line_of_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(versions, "NEWEST_TORCH", (2, 7))
     output = run_ok(pipeline(tmp_path, trainer={"max_steps": 1}))
@@ -57,6 +58,7 @@ def test_a_started_driver_is_told_from_one_that_is_only_loaded(tmp_path):
         assert pool.apply(states_of, [str(tmp_path / "driver.so")]) == [False, False, True]
 
 
+@pytest.mark.ranks
 @pytest.mark.compat
 def test_beside_a_started_driver_cpu_ranks_are_spawned_and_still_take_local_functions(spawned, monkeypatch):
     monkeypatch.setattr(harness, "only_in_a_fork", True, raising=False)
@@ -71,6 +73,7 @@ def test_beside_a_started_driver_cpu_ranks_are_spawned_and_still_take_local_func
     assert run_ranks(work, 2) == [(12, False)] * 2
 
 
+@pytest.mark.ranks
 def test_what_cannot_be_handed_to_a_spawned_rank_is_refused(spawned):
     with pytest.raises(harness.PipelineError, match="does not pickle"):
         run_ranks(print, 1, args=[(each for each in "a generator")])

@@ -16,6 +16,7 @@ FIXTURE = Path(__file__).parent / "fixtures" / "format-1-video"
 STORED_PATHS = (Path(__file__).parent / "fixtures" / "format-1-class-paths.txt").read_text().splitlines()
 
 
+@pytest.mark.ranks
 @pytest.mark.compat
 def test_a_stopped_video_run_continues_as_the_first_release_continued_it(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)

@@ -181,6 +181,7 @@ def test_the_table_of_commands_has_every_command_argument_and_option():
     assert [re.findall(r"[\w=-]+", row) for row in rows] == list(map(usage, COMMANDS))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("page", ["groups.md", "sampling.md"])
 def test_examples_run(page):
     assert "assert" in blocks(page, "python")[0]
@@ -196,6 +197,7 @@ class FromTheManual(Net):
         return names["training_step"](self, batch)
 
 
+@pytest.mark.ranks
 def test_the_masked_step_logs_the_mean_of_the_real_samples(tmp_path):
     data = target(Data, size=3, shuffle=False)
     run_ok(pipeline(tmp_path, 3, model=target(FromTheManual), data=data, trainer={"max_steps": 1}))
@@ -214,6 +216,7 @@ def encode_by_the_manual(context):
     return module.split is not None
 
 
+@pytest.mark.ranks
 def test_a_module_of_ones_own_encodes_in_a_group_and_alone():
     assert run_ranks(encode_by_the_manual, 3, plugins={"distvae": {"ranks": [[0, 1], [2]]}}) == [True, True, False]
 

@@ -64,6 +64,7 @@ def test_the_docs_list_every_public_name_and_each_hook_as_it_is():
     ]
 
 
+@pytest.mark.ranks
 def test_the_docs_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "examples"}

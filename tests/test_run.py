@@ -15,6 +15,8 @@ from harness_plugins.gather_buffer import Blocks
 from tests.models import Data, Interrupt, Net, Trace, read_trace
 from tests.support import assert_same_weights, pipeline, target
 
+pytestmark = pytest.mark.ranks
+
 
 def job(folder, devices=2, *, callbacks=(), **sections):
     trainer = {"max_steps": 2, "limit_val_batches": 0, "enable_progress_bar": False, "callbacks": list(callbacks)}

@@ -20,16 +20,19 @@ def fail_on_rank_1(context):
     context.groups["world"].barrier()
 
 
+@pytest.mark.ranks
 def test_run_ranks_returns_each_ranks_result_on_a_layout():
     results = run_ranks(peers, 2, num_nodes=2, plugins={"mesh": {"sp": 2}}, args=["dp"])
     assert results == [((0, 2), (0, 1)), ((1, 3), (0, 1)), ((0, 2), (2, 3)), ((1, 3), (2, 3))]
 
 
+@pytest.mark.ranks
 def test_run_ranks_raises_a_ranks_exception():
     with pytest.raises(LookupError, match=r"(?s)only here.*The log of rank 1"):
         run_ranks(fail_on_rank_1, 2)
 
 
+@pytest.mark.ranks
 def test_run_ranks_gives_up_and_refuses_bad_layouts():
     with pytest.raises(RuntimeError, match="the timeout of 1 s"):
         run_ranks(lambda context: time.sleep(600), 1, timeout=1)
@@ -77,6 +80,7 @@ def test_check_sampler_catches(spoil, complaint):
         check_sampler(Spoilt(spoil), samples=5)
 
 
+@pytest.mark.ranks
 def test_the_gather_buffer_keeps_the_contract():
     check_gather(GatherBuffer(warmup_steps=4), Entries, devices=3)
 
@@ -90,6 +94,7 @@ class Exchange:
         return self.exchange(entries, groups["world"])
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("exchange", "error", "complaint"),
     [

@@ -16,6 +16,7 @@ def findings(output):
     return {each["check"]: each for each in json.loads(output[output.index('{"ok"') :])["findings"]}
 
 
+@pytest.mark.ranks
 @pytest.mark.compat
 def test_a_healthy_machine_passes_and_is_left_as_it_was(tmp_path):
     result = harness_cli("doctor", "trainer.accelerator=cpu", "trainer.devices=2", cwd=tmp_path)
@@ -25,6 +26,7 @@ def test_a_healthy_machine_passes_and_is_left_as_it_was(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.ranks
 def test_under_srun_it_checks_the_whole_allocation_and_prints_once(tmp_path):
     tasks = [Command("doctor", "trainer.accelerator=cpu", "--json", cwd=tmp_path, env=each) for each in srun()]
     with ending(tasks):
@@ -34,6 +36,7 @@ def test_under_srun_it_checks_the_whole_allocation_and_prints_once(tmp_path):
     assert findings(first)["shared folder"]["state"] == "ok"
 
 
+@pytest.mark.ranks
 def test_a_folder_that_one_node_does_not_see_is_fatal_on_all(tmp_path, monkeypatch):
     monkeypatch.setattr("harness.commands.doctor.storage._SHARING_PATIENCE", 1)
     path, nodes = job(tmp_path, devices=1, output_dir="/proc/self/cwd/run"), []
@@ -60,6 +63,7 @@ def refusing(number):
     return refuse
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("owner", "name", "replacement", "check", "state"),
     [

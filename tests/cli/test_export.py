@@ -1,9 +1,12 @@
+import pytest
 import safetensors.torch
 import torch
 
 from harness.testing import load_weights
 from tests.models import Net
 from tests.support import harness_cli, pipeline, run_ok
+
+pytestmark = pytest.mark.ranks
 
 
 def test_any_module_exports_as_safetensors(tmp_path):

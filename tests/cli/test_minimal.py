@@ -2,9 +2,13 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import read_metrics, run_ok
 
 
+@pytest.mark.ranks
+@pytest.mark.quick
 def test_minimal_learns_and_fills_its_run_folder(tmp_path):
     output = run_ok("minimal", cwd=tmp_path)
     run = tmp_path / "runs/minimal"

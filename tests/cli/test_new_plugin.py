@@ -8,6 +8,7 @@ from tests.support import harness_cli
 EXAMPLE = Path(__file__).parents[2] / "docs/example-plugin"
 
 
+@pytest.mark.ranks
 def test_a_new_plugin_installs_passes_its_test_and_is_listed(tmp_path, monkeypatch):
     result = harness_cli("new-plugin", "my-pairs", cwd=tmp_path)
     assert result.status == 0, result.output
@@ -42,6 +43,7 @@ def test_a_bad_name_writes_nothing(tmp_path, name, complaint):
     assert list(tmp_path.rglob("*")) == [tmp_path / "harness-taken"]
 
 
+@pytest.mark.ranks
 def test_the_example_package_installs_and_passes_its_tests(tmp_path, monkeypatch):
     install(EXAMPLE, tmp_path / "site")
     monkeypatch.syspath_prepend(tmp_path / "site")

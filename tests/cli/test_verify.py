@@ -5,6 +5,8 @@ from tests.manual import blocks, form
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, target
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.mark.parametrize(
     ("devices", "plugins"),
@@ -27,6 +29,7 @@ class Biased(Net):
         return self.errors(batch).mean() + self.global_rank * self.net[3].bias.sum()
 
 
+@pytest.mark.quick
 def test_a_loss_that_depends_on_the_rank_fails_with_its_parameter(tmp_path):
     result = harness_cli("verify", pipeline(tmp_path, model=target(Biased)))
     assert result.status == 1

@@ -9,6 +9,8 @@ import harness
 from harness.compat.collectives import new_group
 from harness.testing import run_ranks
 
+pytestmark = pytest.mark.ranks
+
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2),

@@ -15,7 +15,7 @@ from tests.models import Data, Interrupt, Net
 from tests.plugins.video import tiny
 from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.ranks, pytest.mark.gpu]
 
 
 def on(device, ranks):

@@ -18,6 +18,8 @@ from tests.manual import blocks, form
 from tests.models import Data
 from tests.support import Command, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
 
+pytestmark = pytest.mark.ranks
+
 
 def faulty(tmp_path, fault="", wait="backward", devices=3, data=None, timeout=3, **guard):
     return pipeline(
@@ -51,6 +53,7 @@ def fail(tmp_path, *arguments, **options):
     return report
 
 
+@pytest.mark.quick
 def test_an_exception_is_reported_and_not_its_echoes(tmp_path):
     report = fail(tmp_path, "raise", timeout=600)
     assert "rank 1 raised" in report

@@ -34,6 +34,8 @@ from tests.manual import blocks, form
 from tests.models import Net
 from tests.support import Command, assert_same_weights, free_port, run_ok, target, wait_until
 
+pytestmark = pytest.mark.ranks
+
 NODES = [[0, 1], [0, 1], [2, 3], [2, 3]]
 
 

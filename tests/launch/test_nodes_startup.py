@@ -14,6 +14,8 @@ from harness.pipeline import PipelineError
 from tests.launch.nodes import ending, finished, job, lightning, outputs, rendezvous, srun, started
 from tests.support import Command, harness_cli
 
+pytestmark = pytest.mark.ranks
+
 ONE_RANK = {"RANK": 0, "LOCAL_RANK": 0}
 
 

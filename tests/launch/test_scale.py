@@ -17,6 +17,8 @@ from harness.testing import run_ranks
 from tests.models import Data, Net
 from tests.support import pipeline, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class Talkative(Net):
     """Makes other calls in the last batch of a step than in the rest."""

@@ -67,6 +67,7 @@ def printed(cli, capsys):
     return printed
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("project", PROJECTS)
 def test_a_config_trains_to_the_weights_that_lightning_cli_reaches(cli, printed, project):
     config = printed("fit", *PROJECTS[project])

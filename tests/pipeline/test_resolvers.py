@@ -32,7 +32,7 @@ def registered():
         "sibling": lambda name, *, _parent_: _parent_[name],
         "at_root": lambda *, _root_: _root_.model.width + _root_.seed,
         "my.total": lambda section: sum(section.values()),
-        "shown": str,
+        "shown": lambda value: f"{value}",
         "fails": lambda text: int(text),
     }
     for name, function in functions.items():

@@ -14,6 +14,8 @@ from harness.testing import load_weights
 from tests.models import Data, Interrupt, Net, Points, Trace, read_trace
 from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class Shuffler(Sampler):
     """A batch sampler that shuffles in place, with the global generator or with an unseeded one of its own."""

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from tests.models import Data, Net, Points
 from tests.support import harness_cli, pipeline, read_metrics, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class Measured(Net):
     def __init__(self):

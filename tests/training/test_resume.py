@@ -22,6 +22,8 @@ from harness.training.checkpoints.folder import measure
 from tests.models import Data, Interrupt, Net, Trace, read_trace
 from tests.support import Command, assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
 
+pytestmark = pytest.mark.ranks
+
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1"
 
 

@@ -15,6 +15,8 @@ from harness.testing import load_weights
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class NotesMaps(Net):
     def on_train_batch_end(self, *_):

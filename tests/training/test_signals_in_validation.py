@@ -17,6 +17,8 @@ import harness
 from tests.models import Data, Net, Points, Trace, read_trace
 from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class Learner(Net):
     """What a validation finds changes the training after it, and so does every batch of one."""

@@ -13,6 +13,8 @@ from harness.testing import load_weights
 from tests.models import Data, Net, Trace
 from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 def val_loss(stage_folder):
     return read_metrics(stage_folder)[-1]["val_loss"]

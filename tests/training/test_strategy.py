@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.models import Block, Data, Interrupt, Net
 from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class Tower(nn.Sequential):
     _no_split_modules = ("Block",)

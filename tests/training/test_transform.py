@@ -12,6 +12,8 @@ from harness.testing import load_weights
 from tests.models import Block, Interrupt, Net
 from tests.support import assert_same_weights, harness_cli, pipeline, run_ok, target
 
+pytestmark = pytest.mark.ranks
+
 
 class Adapted(nn.Module):
     def __init__(self, base):
@@ -52,6 +54,7 @@ class ShardsSome:
         fully_shard(module.net[1], mesh=init_device_mesh("cpu", (context.groups["dp"].size,)))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("fsdp", [1, 2])
 def test_new_parameters_are_trained_resumed_and_exported(tmp_path, fsdp):
     mesh, trainer = {"mesh": {"fsdp": fsdp}}, {"max_steps": 4, "limit_val_batches": 0}

@@ -10,6 +10,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 from tests.models import Interrupt, Net
 from tests.support import harness_cli, pipeline, read_metrics, target
 
+pytestmark = pytest.mark.ranks
+
 
 def run(folder, *overrides, logger=None, trainer=None, **sections):
     trainer = {"max_steps": 2, "logger": target(WandbLogger, save_dir=str(folder), offline=True, **logger or {})} | (

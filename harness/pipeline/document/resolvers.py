@@ -40,7 +40,11 @@ ITEM = "harness.item"
 NATIVE = ("now", "oc.env", ITEM)
 
 # OmegaConf 2.4 deprecates `register_new_resolver`, and in 2.3 `register_resolver` passes only strings.
-_register = OmegaConf.register_new_resolver if omegaconf.__version__.startswith("2.3.") else OmegaConf.register_resolver
+_register: Callable[..., None]
+if omegaconf.__version__.startswith("2.3."):
+    _register = OmegaConf.register_new_resolver
+else:  # its check of annotations warns of every builtin function
+    _register = partial(OmegaConf.register_resolver, annotation_validation="off")
 
 _LOOKUPS = ("oc.select", "oc.dict.values", "oc.deprecated")
 """These return values that they were given, which keep their text, their line and their secrecy."""

@@ -13,6 +13,8 @@ from harness_plugins.distvae import SplitVAE
 from harness_plugins.video.wan.codec import decode_next
 from tests.plugins.distvae.vaes import STRIDES, assert_equals_unsplit, assert_same, build, noise, pictures, split
 
+pytestmark = pytest.mark.ranks
+
 
 def run(function, *args, size=2):
     return run_ranks(function, size, plugins={"distvae": {"size": size}}, args=args)

@@ -44,6 +44,7 @@ def stop_and_continue(context, folder, cases):
         assert contents(resumed.store) == contents(whole.store)
 
 
+@pytest.mark.ranks
 def test_the_same_layout_continues_exactly(tmp_path):
     cases = [
         {"share": share, "replacement": replacement, "storage": storage, "by_position": replacement != "fifo"}
@@ -78,12 +79,14 @@ def saved(tmp_path_factory):
     return folder, {share: [rank[share] for rank in ranks] for share in ranks[0]}
 
 
+@pytest.mark.ranks
 def test_only_filled_slots_are_saved_and_a_shared_store_once(saved):
     folder, stores = saved
     sizes = {share: sum(path.stat().st_size for path in (folder / share).glob("*.blocks")) for share in stores}
     assert sizes == {"rank": 12 * sum(map(len, stores["rank"])), "node": 12 * len(stores["node"][0])}
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("share", ["rank", "node"])
 def test_another_layout_merges_all_stores_and_takes_each_entry_once(saved, share):
     folder, stores = saved
@@ -92,6 +95,7 @@ def test_another_layout_merges_all_stores_and_takes_each_entry_once(saved, share
     assert len(merged) == len(contents(Run(load=folder / "node", capacity=400).store))
 
 
+@pytest.mark.ranks
 def test_sequence_ranks_take_their_global_positions(saved):
     folder, _ = saved
     merged = contents(Run(load=folder / "rank", capacity=400).store)
@@ -101,6 +105,7 @@ def test_sequence_ranks_take_their_global_positions(saved):
         assert shared == merged
 
 
+@pytest.mark.ranks
 def test_a_merge_is_cut_to_the_newest_of_each_cell(saved):
     folder, _ = saved
     cells = {}
@@ -111,6 +116,7 @@ def test_a_merge_is_cut_to_the_newest_of_each_cell(saved):
     assert cut == [block for cell in cells.values() for block in cell[-2:]]
 
 
+@pytest.mark.ranks
 def test_a_merge_that_would_outgrow_the_limit_is_refused(saved):
     context = with_plugins(**SETTINGS | {"capacity": 400, "memory_limit": 1000})
     context.stage.trainer["max_steps"] = 6
@@ -148,6 +154,7 @@ def test_an_empty_store_saves_and_loads(tmp_path, change):
     assert Run(load=tmp_path, **change).store.stats()["entries"] == 0
 
 
+@pytest.mark.ranks
 def test_a_store_that_is_opened_in_the_first_step_is_loaded_then(saved):
     context = with_plugins(**SETTINGS)
     context.hook.harness_load_state(folder=saved[0] / "rank", groups=context.groups)
@@ -177,6 +184,7 @@ def raise_the_format(path):
     save_file(load_file(path), path, metadata={"header": json.dumps(header)})
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
@@ -193,6 +201,7 @@ def test_unreadable_files_are_named(saved, tmp_path, name, damage, message):
         Run(load=folder, capacity=400)
 
 
+@pytest.mark.ranks
 def test_blocks_of_another_shape_are_refused(saved):
     with pytest.raises(harness.PipelineError, match=r"has the shape \(3,\), but this run's has \(5,\).*--fresh"):
         Run(load=saved[0] / "rank", blocks=dataclasses.replace(BLOCKS, shape=(5,)))

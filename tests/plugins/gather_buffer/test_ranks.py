@@ -26,6 +26,8 @@ from tests.plugins.gather_buffer.support import (
     values,
 )
 
+pytestmark = pytest.mark.ranks
+
 SETTINGS = [
     {"buckets": 2, "capacity": 8, "by_position": by_position, "replacement": replacement, "storage": storage}
     for by_position in (False, True)

@@ -14,6 +14,8 @@ from harness.testing import run_ranks
 from harness_plugins.gather_buffer import Entries
 from tests.support import Command, harness_cli, read_metrics, wait_until
 
+pytestmark = pytest.mark.ranks
+
 MANUAL = (Path(__file__).parents[3] / "docs" / "gather-buffer.md").read_text()
 MODULE, PLUGIN, WRAPPER = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 (PIPELINE,) = re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)
@@ -108,6 +110,7 @@ def exchange(context):
     return stored.blocks["errors"], context.plugins["listener"].heard.blocks["errors"].dtype, entries.blocks["errors"]
 
 
+@pytest.mark.quick
 def test_the_example_wrapper_compresses_what_the_stock_exchange_sends():
     exec(WRAPPER, names := {"harness": harness})
     plugins = {"gather_buffer": {"warmup_steps": 1}, "compressed": names["Compressed"](), "listener": Listener()}

@@ -7,6 +7,8 @@ from harness_plugins.video import VideoDiffusion
 from tests.plugins.video import tiny
 from tests.support import harness_cli, read_metrics, run_ok
 
+pytestmark = pytest.mark.ranks
+
 PIPELINE = """
 output_dir: run
 plugins: {video: {}, gather_buffer: {buckets: 1}}

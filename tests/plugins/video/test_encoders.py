@@ -49,6 +49,7 @@ def through_the_group(context):
     return [there_and_back(Codec.shared(vae_of(kind), context), context.groups["world"].rank) for kind in KINDS]
 
 
+@pytest.mark.ranks
 def test_a_vae_group_gives_each_member_its_own_result():
     expected = [[there_and_back(Codec(vae_of(kind)), rank) for kind in KINDS] for rank in range(2)]
     found = run_ranks(through_the_group, 2, plugins={"distvae": {"size": 2}})

@@ -12,7 +12,10 @@ from harness_plugins.video.wan.rotary import Rotary
 from tests.plugins.video.tiny import assert_verified
 from tests.support import harness_cli, pipeline, read_metrics, run_ok, target
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = [
+    pytest.mark.ranks,
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
+]
 
 
 def fused_and_plain(context, device):

@@ -18,6 +18,8 @@ from harness_plugins.video import VideoData, VideoDiffusion
 from tests.plugins.video import tiny
 from tests.support import free_port, pipeline, target
 
+pytestmark = pytest.mark.ranks
+
 NAME, FIRST, SECOND = "someone/wan", "a" * 40, "b" * 40
 
 

@@ -5,6 +5,8 @@ import pytest
 from tests.plugins.video.tiny import assert_verified, settings
 from tests.support import harness_cli
 
+pytestmark = pytest.mark.ranks
+
 PIPELINE = """
 plugins:
   mesh: {}

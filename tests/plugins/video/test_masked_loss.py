@@ -10,6 +10,8 @@ from harness_plugins.video import VideoDiffusion
 from tests.plugins.video import tiny
 from tests.support import read_metrics
 
+pytestmark = pytest.mark.ranks
+
 LENGTHS = [4, 1, 3]
 LATENTS = torch.randn(3, 4, 4, 2, 2, generator=torch.Generator().manual_seed(0))
 GAIN = 0.5

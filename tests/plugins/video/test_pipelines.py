@@ -16,6 +16,8 @@ from tests.plugins.video.references import Bidirectional
 from tests.plugins.video.tiny import settings
 from tests.support import harness_cli, read_metrics
 
+pytestmark = pytest.mark.ranks
+
 SHORT = {
     "output_dir": "run",
     "trainer__accelerator": "cpu",

@@ -35,6 +35,7 @@ def predict(tmp_path, wan21):
     return predict
 
 
+@pytest.mark.ranks
 def test_each_prompt_is_rolled_out_once_and_alike_on_any_layout(predict, tmp_path):
     (tmp_path / "prompts.txt").write_text("a red wave | a blue wave\n\nA green/wave?\nA green/wave?\n")
     _, alone = predict("alone", data__source="prompts.txt", data__batch_size=2)
@@ -46,6 +47,7 @@ def test_each_prompt_is_rolled_out_once_and_alike_on_any_layout(predict, tmp_pat
     assert max((alone[name] - spread[name]).abs().mean() for name in alone) < 0.01
 
 
+@pytest.mark.ranks
 def test_the_manuals_plugin_scores_each_rollout_once(predict, tmp_path):
     (tmp_path / "scorer.py").write_text(blocks("video.md", "python")[0])
     (tmp_path / "prompts.txt").write_text("a red wave | a blue wave\na green wave\na grey wave\n")
@@ -59,6 +61,7 @@ def test_the_manuals_plugin_scores_each_rollout_once(predict, tmp_path):
     assert read_metrics(tmp_path / "out/predict")[-1]["score/shots"] == pytest.approx(4 / 3)
 
 
+@pytest.mark.ranks
 def test_an_image_starts_a_rollout_once_it_is_given(predict, tmp_path):
     Image.new("RGB", (40, 30), "red").save(tmp_path / "red.png")
     refused, _ = predict("refused", data__source="red.png")
@@ -120,6 +123,7 @@ def test_a_source_without_prompts_is_refused(tmp_path, name, content, message):
         PromptData(tmp_path / name, 16, 16).prompts()
 
 
+@pytest.mark.ranks
 def test_edited_prompts_are_rolled_out_by_the_same_command(predict, tmp_path):
     for prompt in ("red", "blue"):
         (tmp_path / "prompts.txt").write_text(prompt)

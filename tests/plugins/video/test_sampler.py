@@ -88,6 +88,7 @@ def sample_with_peers(context):
     return sample(tiny.transformer(), GUIDED, 1, 4, context.groups["sp"])
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("sp", [2, 4], ids=["splitting the block", "more peers than frames"])
 def test_sequence_peers_roll_out_what_one_process_does(sp):
     alone = sample(tiny.transformer(), GUIDED, 1, 4)

@@ -52,6 +52,7 @@ def changed(stage, other):
     return {key for key in keys if stage.settings.get(key) != other.settings.get(key)}
 
 
+@pytest.mark.ranks
 def test_a_shortened_study_writes_its_plot_and_table(tmp_path, clips):
     kept = ["plain-0", "gaussian-1", "recycled-2"]
     dropped = [f"{arm}-{seed}" for arm in ARMS for seed in SEEDS if f"{arm}-{seed}" not in kept]

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from harness.testing import run_ranks
@@ -67,6 +68,7 @@ def own_part(context):
     return output.detach(), torch.autograd.grad(output.square().sum() / 100, model.parameters())
 
 
+@pytest.mark.ranks
 def test_sequence_peers_that_recompute_their_layers_equal_one_process():
     outputs, gradients = zip(*run_ranks(own_part, 2, plugins={"mesh": {"sp": 2}}), strict=True)
     model = tiny.transformer()

@@ -9,6 +9,8 @@ from harness_plugins.video.data import VideoData
 from tests.plugins.video.data.videos import numbers, write_counter
 from tests.support import harness_cli
 
+pytestmark = pytest.mark.ranks
+
 
 class Watcher(LightningModule):
     """Writes down the name and the first frame of each clip that it is given."""
