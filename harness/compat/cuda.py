@@ -15,12 +15,15 @@ def driver_is_started() -> bool:
     Merely importing some libraries does so. After that, even CPU training fails in a fork, because optimizers and
     autograd query the driver. Asking this question does not initialise it.
     """
-    if torch.cuda.is_initialized() or torch.cuda._is_in_bad_fork():
+    if torch.cuda.is_initialized():
         return True
     try:
         driver = ctypes.CDLL(_DRIVER, mode=os.RTLD_NOLOAD)
     except OSError:  # nothing has loaded it
         return False
+    # torch calls a fork bad once its parent has merely counted the GPUs, so that means nothing without a driver.
+    if torch.cuda._is_in_bad_fork():
+        return True
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS)
 
 

@@ -112,7 +112,8 @@ def _arguments(declared: Signature) -> Schema:
 def _value(annotation: Any) -> Schema:
     shapes = [shape for member in hints.alternatives(annotation) for shape in _shapes(member)]
     unique = {json.dumps(shape): shape for shape in (*shapes, {"type": "null"}, _ref("reference"))}
-    return {"anyOf": list(unique.values())}
+    # Sorted, because `typing` caches `int | float` and `float | int` as one, in the order that it saw first.
+    return {"anyOf": [unique[key] for key in sorted(unique)]}
 
 
 def _shapes(member: Any) -> list[Schema]:

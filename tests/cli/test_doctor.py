@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.pipeline import GuardSettings
 from tests.launch.nodes import ending, job, lightning, outputs, srun
 from tests.support import Command, harness_cli
 
@@ -50,7 +49,7 @@ def test_a_folder_that_one_node_does_not_see_is_fatal_on_all(tmp_path, monkeypat
 
 
 def test_a_node_that_does_not_arrive_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("harness.commands.doctor.examination._GUARD", GuardSettings(1, 1))
+    monkeypatch.setattr("harness.commands.doctor.examination._ARRIVAL_TIMEOUT", 1)
     result = harness_cli("doctor", job(tmp_path), "--json", env=lightning()[0])
     assert result.status == 1
     assert "node 1 (ranks 2, 3) did not arrive" in findings(result.output)["start-up"]["text"]

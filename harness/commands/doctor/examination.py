@@ -24,7 +24,9 @@ from harness.launch.rendezvous import Rendezvous
 from harness.launch.supervisor import Supervisor
 from harness.pipeline import GuardSettings, Pipeline
 
-_GUARD = GuardSettings(timeout=15, setup_timeout=30)
+_ARRIVAL_TIMEOUT = 30
+_GUARD = GuardSettings(timeout=15, setup_timeout=180)
+"""A spawned rank imports torch anew, which takes minutes from a slow shared file system and is no fault."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def examine(source: str | None, overrides: Sequence[str]) -> Diagnosis:
             cluster = clusters.detect(pipeline)
             facts = {f"version of {name}": each for name, each in versions(pipeline).items()}
             facts |= {"output_dir": str(pipeline.output_dir), "ranks": str(cluster.world_size)}
-            rendezvous = held.enter_context(Rendezvous(cluster, _GUARD.setup_timeout, facts))
+            rendezvous = held.enter_context(Rendezvous(cluster, _ARRIVAL_TIMEOUT, facts))
             findings = _check_nodes(findings, pipeline.output_dir, rendezvous, held)
         except (PipelineError, RunError, DistError) as error:
             if all(finding.state != "fatal" or finding.check != "open files" for finding in findings):
