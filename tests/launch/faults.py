@@ -50,7 +50,8 @@ class Faulty(Net):
         if fault == "stall":
             time.sleep(600)  # stall
         if fault == "lock":
-            ctypes.PyDLL(None).pause(), ctypes.PyDLL(None).pause()  # lock
+            # The loop is in C, so the lock is not given up when the signal that asks for a stack ends a pause.
+            list(iter(ctypes.PyDLL(None).pause, None))  # lock
         if self.global_step == STEP and self.fault == "lock_together":
             ctypes.PyDLL(None).sleep(600), ctypes.PyDLL(None).sleep(600)  # all locked
         if self.global_step == STEP:
