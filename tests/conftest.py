@@ -1,7 +1,8 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["RES_OPTIONS"] = "attempts:0"  # torch's store asks DNS for the name of each peer, even on the loopback
+if "HARNESS_TEST_HUB" not in os.environ:  # torch's store asks DNS for the name of each peer, even on the loopback
+    os.environ["RES_OPTIONS"] = "attempts:0"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as the command line does, so that CPU ranks can still be forked
 for name in list(os.environ):  # within a cluster's job, the tests' runs would join it, or requeue it
