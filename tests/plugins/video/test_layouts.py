@@ -43,6 +43,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(("devices", "overrides"), LAYOUTS.values(), ids=LAYOUTS)
 def test_the_layout_agrees_with_one_process(tmp_path, wan21, clips, devices, overrides):
     (tmp_path / "video.yaml").write_text(PIPELINE)
+    two_addends = "model__lora" in overrides
     overrides = settings(model__pretrained=wan21, data__root=clips, trainer__devices=devices, **overrides)
     result = harness_cli("verify", "video.yaml", *overrides, "--steps", 3, "--tolerance", 1e-5, cwd=tmp_path)
-    assert_verified(result, steps=3)
+    assert_verified(result, steps=3, two_addends=two_addends)

@@ -80,7 +80,7 @@ def save_clips(folder, lengths, size=32):
     return folder
 
 
-def assert_verified(result, steps):
+def assert_verified(result, steps, *, two_addends=False):
     """Check the figures that `harness verify` printed, since a comparison of nothing or of zeros would agree too."""
     assert result.status == 0, result.output
     rows = re.findall(r"^ *\d+((?: +[\d.e+-]+){4}) *$", result.output, re.MULTILINE)
@@ -88,8 +88,9 @@ def assert_verified(result, steps):
     losses, alone, _, gradient_differences = zip(*(map(float, row.split()) for row in rows), strict=True)
     assert losses == pytest.approx(alone, rel=1e-5)
     assert len(set(losses) - {0}) == steps
-    # Ranks add in another order than one process, so gradients that match exactly were not computed on a layout.
-    assert 0 < max(gradient_differences) <= 1e-5
+    assert max(gradient_differences) <= 1e-5, result.output
+    # Ranks add in another order than one process, which shows unless the sum has just two terms.
+    assert two_addends or max(gradient_differences) > 0, result.output
 
 
 def settings(**values):

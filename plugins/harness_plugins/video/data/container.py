@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -13,6 +14,8 @@ from harness_plugins.video.data.avi import restamped
 
 # FFmpeg goes by content, not by extension, and would follow a playlist to whatever it names.
 DEMUXERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,asf,ogg"
+# Before PyAV 19, a title that is not UTF-8 made the whole file fail to open.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 
 class UnreadableVideo(OSError):
@@ -27,7 +30,7 @@ class UnreadableVideo(OSError):
 def open_video(file: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     """The file and its video stream. Whatever FFmpeg raises inside the block becomes an `UnreadableVideo`."""
     try:
-        with av.open(f"file:{file}", container_options={"format_whitelist": DEMUXERS}, metadata_errors="ignore") as box:
+        with av.open(f"file:{file}", container_options={"format_whitelist": DEMUXERS}, **_ANY_METADATA) as box:
             streams = [stream for stream in box.streams.video if not stream.disposition & Disposition.attached_pic]
             if not streams or not streams[0].time_base:
                 raise UnreadableVideo(file, "it has no video stream")

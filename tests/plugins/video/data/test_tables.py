@@ -182,7 +182,7 @@ def test_western_windows_text_needs_no_setting(read, caption):
         ("json", '[{"video": "a.mp4", "text": "x"},', "cut short"),
         ("json", '{"video": ["a.mp4", "b.mp4"], "text": ["x"]}', ":1: has 2 paths.*not as many in 'text'"),
         ("jsonl", '{"video": "a.mp4"}\n{"video": ["b.mp4", "c.mp4"]}', ":2: has several paths"),
-        ("json", "[" * 5000, "nested too deeply"),
+        pytest.param("json", "[" * 500_000, "nested too deeply", id="deep"),
         ("json", '[{"video": "a.mp4", "text": "x"}]\n[{"video": "b.mp4", "text": "y"}]', ":2: .*goes on after"),
     ],
     ids=lambda value: str(value)[:30],
