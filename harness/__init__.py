@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from harness.hookspecs import Share, hookimpl, hookspec
     from harness.layout import Layout
     from harness.pipeline import Stage, Target
+    from harness.trainer.trainer import Trainer
     from harness.training.context import Batch, Context, context
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Share",
     "Stage",
     "Target",
+    "Trainer",
     "context",
     "hookimpl",
     "hookspec",
@@ -40,6 +42,7 @@ _HOMES = {
     "Share": "hookspecs",
     "Stage": "pipeline",
     "Target": "pipeline",
+    "Trainer": "trainer.trainer",
     "context": "training.context",
     "hookimpl": "hookspecs",
     "hookspec": "hookspecs",

@@ -10,18 +10,18 @@ import safetensors.torch
 from torch import Tensor
 
 from harness.commands import planning
-from harness.commands.run.run_folder import PIPELINE, RUN_RECORD, announce
-from harness.commands.run.schedule import StageRecord
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.launch.cluster import count_devices
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Pipeline, Stage
+from harness.records.run_folder import PIPELINE, RUN_RECORD, announce
+from harness.records.schedule import StageRecord
+from harness.trainer.supervised import build_model
 from harness.training.checkpoints import frozen, weights
 from harness.training.context import Context
 from harness.training.prepare import transform
-from harness.training.stage import build_model
 
 
 def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overrides: Sequence[str]) -> Path:

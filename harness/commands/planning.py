@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -19,7 +18,8 @@ from harness.errors import PipelineError, Problem
 from harness.launch.cluster import count_devices
 from harness.layout import Layout
 from harness.manager import plan_stage
-from harness.pipeline import Pipeline, Stage, Target, load
+from harness.pipeline import Pipeline, Stage, load
+from harness.trainer.checks import check_sharding
 from harness.training.lightning.quiet import quietly
 
 Source = str | Path | Mapping[str, Any]
@@ -92,15 +92,7 @@ def _check_trainer(stage: Stage, layout: Layout) -> None:
     for name in _PARSED_BY_LIGHTNING:
         if isinstance(value := stage.trainer.get(name), str | float | dict):
             _try_out(name, value)
-    if len(layout["fsdp"][0]) == 1:
-        return
-    if str(stage.trainer.get("precision")) in ("16", "16-mixed"):
-        raise PipelineError("16-mixed does not work with FSDP2; use bf16-mixed, or `fsdp: 1`", key="trainer.precision")
-    for callback in stage.trainer.get("callbacks") or ():
-        cls = callback.cls if isinstance(callback, Target) else type(callback)
-        if isinstance(cls, type) and issubclass(cls, StochasticWeightAveraging | WeightAveraging):
-            message = f"{cls.__name__} cannot average sharded weights; use the `ema` plugin, or `fsdp: 1`"
-            raise PipelineError(message, key="trainer.callbacks")
+    check_sharding(layout, stage.trainer.get("precision"), stage.trainer.get("callbacks") or ())
 
 
 def _try_out(name: str, value: Any) -> None:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,10 +22,14 @@ def replicated_state(module: nn.Module) -> list[Tensor]:
 
 
 class SteadyDDP(DistributedDataParallel):
-    """Without `find_unused_parameters` DDP rebuilds its buckets, so that a resumed run adds in another order."""
+    """Without `find_unused_parameters` DDP rebuilds its buckets, so that a resumed run adds in another order.
 
-    def __init__(self, module: nn.Module, device_ids: list[int] | None, group: dist.ProcessGroup) -> None:
-        super().__init__(module, device_ids, process_group=group, find_unused_parameters=True)
+    So that option is on unless the user's `options` say otherwise.
+    """
+
+    def __init__(self, module: nn.Module, device_ids: list[int] | None, **options: Any) -> None:
+        options.setdefault("find_unused_parameters", not options.get("static_graph"))
+        super().__init__(module, device_ids, **options)
         self._advised = False
 
     @contextmanager

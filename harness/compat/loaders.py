@@ -16,3 +16,10 @@ def copy_with(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     copied = copy.copy(loader)
     vars(copied).update(changes, _iterator=None)
     return copied
+
+
+def stop_workers(loader: object) -> None:
+    """End the persistent workers of a loader, which would otherwise live until it is collected."""
+    if isinstance(loader, DataLoader) and hasattr(loader._iterator, "_shutdown_workers"):
+        loader._iterator._shutdown_workers()  # type: ignore[union-attr]
+        loader._iterator = None

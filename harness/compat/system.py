@@ -5,9 +5,11 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 LINUX = sys.platform == "linux"
 LOOPBACK_INTERFACE = "lo" if LINUX else "lo0"
@@ -31,6 +33,33 @@ def die_with_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def die_soon_after_parent(parent: int) -> None:
+    """As `die_with_parent`, but leaving this process some seconds to say what happened.
+
+    The kernel can only send a signal at once. Its handler is libc's `alarm`, which takes the signal's number, 16, for
+    seconds, and then has the kernel end the process even if the interpreter never runs again.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGSTKFLT, libc.alarm)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGSTKFLT)
+    if not psutil.pid_exists(parent):
+        os._exit(1)
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a while."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def stop_openmp_threads() -> None:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Cluster:
     """One launcher's part of a job. Under torchrun and Slurm a launcher runs one rank, otherwise a node's."""
 
-    kind: Literal["local", "nodes", "torchrun", "slurm"]
+    kind: Literal["local", "nodes", "torchrun", "slurm", "script"]
     devices: int
     num_nodes: int = 1
     ranks: range = range(0)
@@ -136,6 +136,22 @@ def detect(pipeline: Pipeline) -> Cluster:
         port=external.main_port,
         hosts_store=rank == 0 and not agent_has_store,
     )
+
+
+def of_script(environment: ClusterEnvironment, devices: int, num_nodes: int) -> Cluster:
+    """A script's process, which runs one rank, as the environment that Lightning has chosen describes it."""
+    rank, size = environment.global_rank(), environment.world_size()
+    if size != devices * num_nodes:
+        raise PipelineError(
+            f"{size} processes were started, but the Trainer asks for {devices * num_nodes} "
+            f"(devices={devices} x num_nodes={num_nodes}); make them agree",
+            key="devices",
+        )
+    # torchrun's agent may have a store at the job's address, and so has a script that made the default process group.
+    has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or torch.distributed.is_initialized()
+    address = "127.0.0.1" if num_nodes == 1 and not has_store else environment.main_address
+    node, port, ranks = environment.node_rank(), environment.main_port, range(rank, rank + 1)
+    return Cluster("script", devices, num_nodes, ranks, node, address, port, hosts_store=rank == 0 and not has_store)
 
 
 def _external() -> ClusterEnvironment | None:

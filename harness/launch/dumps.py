@@ -18,7 +18,7 @@ import psutil
 from harness.compat import system
 from harness.distributed.guard.stacks import Line, within_rank
 
-_SIGNAL = signal.SIGUSR2
+_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)  # scripts have uses for the others: submitit takes SIGUSR2
 _NAME = "harness-stack"
 _POLLS, _POLL = 10, 0.1
 

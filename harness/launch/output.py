@@ -22,13 +22,19 @@ class _Terminal(logging.Handler):
 
 
 @contextmanager
-def to_terminal(quiet: bool) -> Iterator[None]:
-    """For a launcher, which may be a program of the user's and gets its loggers back as they were."""
+def to_terminal(quiet: bool, *, speaks: bool = True) -> Iterator[None]:
+    """For a launcher, which may be a program of the user's and gets its loggers back as they were.
+
+    Of a script's ranks, which all share the terminal, only the first `speaks`.
+    """
     loggers, handler = [logging.getLogger(name) for name in _LOGGERS], _Terminal()
+    wanted = logging.WARNING if quiet else logging.INFO
+    if not speaks:
+        wanted = logging.ERROR
     before = [(logger.level, logger.propagate) for logger in loggers]
     for logger in loggers:
         logger.addHandler(handler)
-        logger.setLevel(logging.WARNING if quiet else logging.INFO)
+        logger.setLevel(wanted)
         logger.propagate = False
     try:
         yield

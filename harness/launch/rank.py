@@ -30,7 +30,8 @@ from harness.training.stopping import STOP_SIGNALS, Stopped, StopRequest
 class Job:
     """What all ranks of a job are given."""
 
-    work: Callable[[World, StopRequest], None]
+    work: Callable[[World, StopRequest], None] | None
+    """`None` where each rank runs a script of the user's."""
     address: Address
     places: Sequence[Place]
     guard: GuardSettings
@@ -61,11 +62,13 @@ def run_rank(job: Job, rank: int, launcher: int, start_method: str | None) -> No
     guard = Guard(job.address, rank, len(job.places), job.guard, log, job.logs)
     guard.start()
     stop = StopRequest(guard)
+    stop.listen()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     status, inherited_run = 0, experiments.current_run()
     try:
-        world = World(job.address, job.places, _take_device(job, rank), guard, nccl=job.uses_nccl)
+        world = World.join(job.address, job.places, _take_device(job, rank), guard, nccl=job.uses_nccl)
         try:
+            assert job.work is not None
             job.work(world, stop)
         except Stopped:
             guard.board.store.set("stopped", "")

@@ -39,8 +39,11 @@ class Arrival:
 class Rendezvous:
     """On entry, opens or joins the job's store and waits for all launchers. `facts` must be the same on each."""
 
-    def __init__(self, cluster: Cluster, timeout: float, facts: Mapping[str, Any]) -> None:
-        self.cluster, self._timeout, self._facts = cluster, timeout, facts
+    def __init__(
+        self, cluster: Cluster, timeout: float, facts: Mapping[str, Any], check: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check` is called during each wait, and may end it with an exception."""
+        self.cluster, self._timeout, self._facts, self._check = cluster, timeout, facts, check
         self.agents: set[str] = set()
         """The torchrun agents of the whole job. Only the first launcher learns them."""
         self._rounds = self._others = 0
@@ -93,6 +96,10 @@ class Rendezvous:
         while (self.board.read(f"{key}/heard") or "").count("\n") < self._others and time.monotonic() < deadline:
             time.sleep(self._poll)
 
+    def _pause(self, polls: int = 1) -> None:
+        self._check()
+        time.sleep(polls * self._poll)
+
     def _arrive(self, facts: str) -> None:
         key = f"facts/{hashlib.sha256(facts.encode()).hexdigest()[:16]}"
         self.board.store.set(key, facts)
@@ -131,7 +138,7 @@ class Rendezvous:
                 if time.monotonic() > notice:
                     log.info("Waiting for node 0 at %s:%d (%s).", self.address.host, self.address.port, error)
                     notice += 6 * _GRACE
-                time.sleep(4 * self._poll)
+                self._pause(4)
 
     def _ask_for_prefix(self, store: Store) -> str:
         ticket = uuid.uuid4().hex
@@ -143,7 +150,7 @@ class Rendezvous:
             while (value := board.read(key)) is None:
                 if time.monotonic() > deadline:
                     raise RunError(self._leader_is_missing())
-                time.sleep(self._poll)
+                self._pause()
         except DistError:
             raise RunError("node 0 left during start-up; its output says why") from None
         return value
@@ -184,7 +191,7 @@ class Rendezvous:
             if now > notice:
                 log.info("Waiting for %s.", self._missing(arrivals))
                 notice = now + 6 * _GRACE
-            time.sleep(self._poll)
+            self._pause()
 
     def _missing(self, arrivals: list[Arrival]) -> str | None:
         ranks = sorted(set(range(self.cluster.world_size)).difference(*(arrival.ranks for arrival in arrivals)))

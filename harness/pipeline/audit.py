@@ -19,11 +19,18 @@ def refuse_defaults_list(root: Map) -> None:
     defaults = root.entries.get("defaults")
     if isinstance(defaults, Seq) and "defaults" not in mentioned(root):
         raise defaults.error(
-            "this is a Hydra config, which only Hydra can compose. In your Hydra script, pass "
-            "`OmegaConf.to_container(cfg)`, with its references unresolved, to `harness.run`; or list the files under "
-            "`extends`",
+            "this is a Hydra config, which only Hydra can compose. Keep your Hydra script, and give it "
+            "`trainer._target_=harness.Trainer`; or list the files under `extends`",
             "defaults",
         )
+
+
+def keys_of_the_script(root: Map, given: Collection[str], allowed: Collection[str]) -> Iterator[Problem]:
+    """A script builds its own model, data and Trainer, so those sections of its `pipeline` would do nothing."""
+    for key in TOP_KEYS:
+        if key in given and key not in allowed:
+            message = "is for `harness run`; a script passes it to `harness.Trainer` or to its methods, so remove it"
+            yield Problem(message, key, root.entries[key].where)
 
 
 def stray_keys(

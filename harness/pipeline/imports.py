@@ -39,7 +39,8 @@ def import_path(value: Any) -> str:
     if isinstance(value, BuiltinFunctionType):
         return f"{value.__module__}.{value.__name__}"
     named = value if hasattr(value, "__qualname__") else type(value)
-    return f"{named.__module__}.{named.__qualname__}"
+    module = "__main__" if named.__module__ == "__mp_main__" else named.__module__  # its name in a spawned process
+    return f"{module}.{named.__qualname__}"
 
 
 def is_same_object(first: str, second: str) -> bool:

@@ -46,23 +46,33 @@ def load(
     instances: Mapping[str, object] = MappingProxyType({}),
     import_paths: Sequence[Path] = (),
     now: datetime | None = None,
+    only: Collection[str] | None = None,
 ) -> Pipeline:
     """Read, merge, resolve and check a pipeline; raise one `PipelineError` with all that is wrong with it.
 
     `source` is a file, the name of a bundled pipeline or a mapping. Its folder and `import_paths` are put on `sys.path`
     and the classes that it names are imported, but none is built. `instances` are ready plugins, by name. `now` is the
-    time for `${now:...}`, by default the present.
+    time for `${now:...}`, by default the present. With `only`, the pipeline is that of a script, which may have just
+    those keys and gets a placeholder for its model.
     """
     report, converter = ProblemList(), Converter()
     try:
         changes = [lightning_cli.translated_override(override) for override in parse_overrides(overrides, report)]
         sources = Documents(source, report)
-        enter_project([*sources.folders, *import_paths])
+        if only is None or not isinstance(source, Mapping):  # a script has its own folder on the path already
+            enter_project([*sources.folders, *import_paths])
         roots, changes = lightning_cli.with_subcommand([document.root for document in sources.documents], changes)
         defaults = _defaults(sources.name, roots[-1].where)
         base = reduce(merge_files, map(lightning_cli.translated, roots), defaults)
         merged, changes = _overridden(base, changes, defaults, report)
         audit.refuse_defaults_list(merged)
+        given = {
+            key for key, node in merged.entries.items() if not is_unset(node) and node is not defaults.entries.get(key)
+        }
+        if only is not None:
+            report.extend(audit.keys_of_the_script(merged, given, only))
+            placeholder = from_python({"_target_": "lightning.pytorch.LightningModule"}, merged.where)
+            merged = merged.only(merged.entries.keys() - ({*TOP_KEYS} - {*only})).updated({"model": placeholder})
 
         broken = ProblemList()
         resolvers = _resolvers(merged.entries.get("resolvers"), broken)
@@ -89,9 +99,10 @@ def load(
         **run,
         import_paths=tuple(sources.folders),
         stages=tuple(filter(None, stages)),
-        text=write(_for_the_record(root, instances), converter.taken_as_text),
+        text=write(_for_the_record(root if only is None else root.only(only), instances), converter.taken_as_text),
         origins=origins_of(root),
         uses_now=interpolator.uses_now is not None,
+        given=frozenset(given),
     )
 
 

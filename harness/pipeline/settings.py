@@ -19,13 +19,14 @@ from harness.pipeline.trainer import trainer_signature
 
 def settings_of(stage: Stage, secret: Collection[str]) -> dict[str, Any]:
     """`secret` holds the dotted keys whose values came from the environment."""
+    trainer = {name: value for name, value in stage.trainer.items() if name != "strategy"}  # it changes no result
     sections = {
         "action": stage.action,
         "seed": stage.seed,
         "plugins": {name: _plugin(plugin) for name, plugin in stage.plugins.items()},
         "model": _json(stage.model),
         "data": _json(stage.data),
-        "trainer": _arguments(stage.trainer, trainer_signature()),
+        "trainer": _arguments(trainer, trainer_signature()),
         "checkpoint": _json(stage.checkpoint),
         "weights_from": {source.submodule: f"{source.source}:{source.pick}" for source in stage.weights_from},
         "ckpt_path": _json(stage.ckpt_path),

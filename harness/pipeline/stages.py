@@ -57,7 +57,10 @@ class Stage:
     model: Target
     data: Target | None
     trainer: Mapping[str, Any]
-    """Trainer arguments, without `strategy`, `accelerator`, `devices` and `num_nodes`. Values may hold targets."""
+    """Trainer arguments, without `accelerator`, `devices` and `num_nodes`. Values may hold targets.
+
+    `strategy`, if it is there, holds arguments for `DDPStrategy`.
+    """
     checkpoint: CheckpointSettings = CheckpointSettings()
     weights_from: tuple[Weights, ...] = ()
     ckpt_path: Path | None = None
@@ -93,6 +96,8 @@ class Pipeline:
     """As `Stage.origins`, for the keys of the whole file."""
     uses_now: bool = False
     """Whether some value depends on `${now:...}`."""
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The top-level keys that were not left to their defaults."""
 
     def locate(self, error: PipelineError, stage: Stage | None = None) -> PipelineError:
         """`error` with each problem pointing to the file and line that set its key (or the nearest key above it)."""

@@ -1,6 +1,7 @@
 """The `trainer` section: Lightning's arguments, less those that describe the ranks."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from types import NoneType
@@ -30,7 +31,13 @@ from harness.pipeline.document.scalars import as_int
 from harness.pipeline.document.sections import flattened, names_class
 
 RUN_KEYS = ("accelerator", "devices", "num_nodes")
-STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+STRATEGIES: dict[str, dict[str, bool]] = {
+    "auto": {},
+    "ddp": {},
+    "ddp_find_unused_parameters_true": {},
+    "ddp_find_unused_parameters_false": {"find_unused_parameters": False},
+}
+"""Each with its arguments for `DDPStrategy`."""
 
 Accelerator = Literal["auto", "cpu", "gpu", "cuda"]
 _Batches = NonNegativeInt | Annotated[float, Field(ge=0, le=1)]
@@ -45,6 +52,12 @@ _NARROWER = (
     *((f"limit_{loop}_batches", _Batches | None) for loop in ("train", "val", "test", "predict")),
 )
 _DDP_DEFAULTS = (("timeout", "0:30:00"), ("start_method", "popen"))
+_DDP_OPTIONS = {
+    **dict.fromkeys(("find_unused_parameters", "static_graph", "gradient_as_bucket_view", "broadcast_buffers"), bool),
+    **dict.fromkeys(("ddp_comm_hook", "ddp_comm_wrapper"), Callable[..., Any]),
+    "bucket_cap_mb": PositiveInt,
+    "ddp_comm_state": Any,
+}
 
 
 def trainer_signature() -> Signature:
@@ -57,14 +70,16 @@ def trainer_signature() -> Signature:
 def trainer_arguments(node: Node | None, converter: Converter) -> dict[str, Any]:
     declared = trainer_signature()
     report = ProblemList()
-    entries, named = {}, {}
+    entries: dict[str, Node] = {}
+    named: dict[str, Any] = {}
     for name, value in entries_of(node, "trainer").items():
         if name in (*RUN_KEYS, "_convert_") or (
             name in declared.parameters and _is_default(value, declared.parameters[name])
         ):
             continue
         if name == "strategy":
-            report.attempt(_check_strategy, value)
+            options = report.attempt(_ddp_options, value, converter)
+            named |= {"strategy": options} if options else {}
         elif name == "_target_":
             report.attempt(_check_class, value)
         elif name in ("callbacks", "logger") and isinstance(value, Map) and _is_named_mapping(value):
@@ -80,11 +95,11 @@ def trainer_arguments(node: Node | None, converter: Converter) -> dict[str, Any]
 
 
 def _check_class(node: Node) -> None:
-    """Hydra's users name the Trainer's class. Each stage builds the harness's own, so no other may be asked for."""
+    """Hydra's users name the Trainer's class. Each stage builds `harness.Trainer`, so no other may be asked for."""
     key, lightning = "trainer._target_", import_module("lightning.pytorch")
     cls = named_class(node, [lightning.Trainer], key)
     check_class(cls, [lightning.Trainer], node, key)
-    if cls is not lightning.Trainer:
+    if cls not in (lightning.Trainer, import_module("harness").Trainer):
         message = f"stages run on the harness's own Trainer, so {cls.__name__} would not be used; remove this key"
         raise node.error(f"{message}, and move what it adds into a callback or a plugin", key)
 
@@ -133,23 +148,28 @@ def devices(node: Node | None, converter: Converter) -> int | tuple[int, ...] | 
     return count
 
 
-def _check_strategy(node: Node) -> None:
+def _ddp_options(node: Node, converter: Converter) -> dict[str, Any]:
+    """The arguments for `DDPStrategy` that `trainer.strategy` asks for."""
     key = "trainer.strategy"
     require_value(node, key)
     entries = flattened(node) if isinstance(node, Map) else {"_target_": node}
     named = entries.pop("_target_", node)
     name = text_of(named) or getattr(getattr(named, "value", None), "__name__", describe(named))
     if name in STRATEGIES and not entries:
-        return
+        return STRATEGIES[name]
     if name.rpartition(".")[2] != "DDPStrategy" or not _is_stock(named):
         raise named.error(f"{name} is not supported, since the harness brings its own; {_instead_of(name)}", key)
-    report = ProblemList()
+    report, options = ProblemList(), {}
     for argument, value in entries.items():
-        if argument == "find_unused_parameters" or is_null(value) or (argument, text_of(value)) in _DDP_DEFAULTS:
+        if is_null(value) or (argument, text_of(value)) in _DDP_DEFAULTS:
+            continue
+        if annotation := _DDP_OPTIONS.get(argument):
+            options[argument] = report.attempt(converter.value, value, annotation, f"{key}.{argument}")
             continue
         remedy = "set `guard.timeout` instead" if argument == "timeout" else "remove it; `plugins.mesh` sets the layout"
         report.add(Problem(f"cannot be honoured; {remedy}", f"{key}.{argument}", value.where))
     report.raise_any()
+    return {} if options == {"find_unused_parameters": True} else options
 
 
 def _is_stock(named: Node) -> bool:

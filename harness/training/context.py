@@ -80,5 +80,7 @@ def context(trainer: Trainer) -> Context:
     """The stage that `trainer` runs. It is there from `prepare_data` and `setup` on."""
     found = getattr(trainer.strategy, "context", None)
     if not isinstance(found, Context):
-        raise RuntimeError("this Trainer was not built by harness; start it with `harness run` or `harness.run()`")
+        raise RuntimeError(
+            "no stage has begun on this Trainer; use `harness.Trainer` or `harness run`, and ask in a hook"
+        )
     return found

@@ -1,18 +1,35 @@
 """Splitting a module's parameters over the `fsdp` group with FSDP2."""
 
+from weakref import WeakKeyDictionary
+
 from lightning.pytorch import LightningModule
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from harness.distributed.world import World
 from harness.errors import PipelineError
-from harness.layout import Layout
+from harness.layout import Layout, Ranks
 from harness.training.context import Context
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
+_sharded: WeakKeyDictionary[LightningModule, tuple[Ranks, ...]] = WeakKeyDictionary()
+"""A script's module stays sharded from one stage to the next, over these groups."""
+
+
+def was_sharded(module: LightningModule, layout: Layout) -> bool:
+    """Whether an earlier stage has sharded `module`."""
+    if module in _sharded and _sharded[module] != layout["fsdp"]:
+        raise PipelineError(
+            "an earlier Trainer has sharded this module over other ranks; use the same layout, or build a new module "
+            "and give `ckpt_path`",
+            key="plugins.mesh.fsdp",
+        )
+    return module in _sharded
+
 
 def shard(module: LightningModule, context: Context, world: World, layout: Layout) -> None:
+    _sharded[module] = layout["fsdp"]
     mesh = world.device_mesh([tuple(sorted(ranks)) for ranks in layout["fsdp"]], ("replicate", "shard"))
     if len(layout["fsdp"]) == 1:
         mesh = mesh["shard"]

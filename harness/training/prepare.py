@@ -1,6 +1,7 @@
 """From a module that has just been built to one that is ready for its first batch."""
 
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule
 from torch import nn
@@ -13,15 +14,19 @@ from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.restorer import Restorer
 from harness.training.context import Context
 from harness.training.lightning.trainer import StageTrainer
+from harness.training.state import Samples
+
+_transformed: WeakKeyDictionary[LightningModule, list[str]] = WeakKeyDictionary()
+"""The plugins that have changed a module. A script's goes through several stages, and must be changed only once."""
 
 
-def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Checkpointer) -> Iterator[None]:
+def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Checkpointer | None) -> Iterator[None]:
     """The whole sequence, for every action. The strategy's `setup` starts it.
 
     By then the module has been built, and Lightning has called `prepare_data`, `setup` and `configure_model`.
     """
     module, strategy, context = trainer.lightning_module, trainer.strategy, trainer.context
-    fits = context.stage.action == "fit"
+    layout, fits = strategy.runtime.layout, context.stage.action == "fit"
     trainer.world.guard.begin("loading", patient=True)
 
     transform(module, context)
@@ -29,20 +34,22 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     if _has_lazy_parameters(module):  # they get their shapes from their weights, and cannot be sharded without
         restorer.load_weights_from(module, frozen.sample_parameters(module))
     # Frozen parameters are recognised by a few of their values, which are at hand only while they are whole.
-    frozen_names, samples = frozen.names(module), frozen.sample_parameters(module)
+    frozen_names, samples = set[str](), Samples()
+    if restorer.needs_samples:
+        frozen_names, samples = frozen.names(module), frozen.sample_parameters(module)
     strategy.convert_module()
-    we_shard = context.groups["fsdp"].size > 1 and not _sharded_parameters(module)
-    if we_shard:
-        fsdp.shard(module, context, trainer.world, strategy.layout)
-    strategy.note_sharding(by_us=we_shard)
+    if not fsdp.was_sharded(module, layout) and context.groups["fsdp"].size > 1 and not _sharded_parameters(module):
+        fsdp.shard(module, context, trainer.world, layout)
+    strategy.note_sharding(by_us=fsdp.was_sharded(module, layout))
 
     # As in Lightning, weights are loaded before DDP wraps the module, since `on_load_checkpoint` may add parameters.
     reproducible = restorer.load_weights(trainer, samples, frozen_names)
     strategy.model_to_device()
     strategy.replicate()
 
-    if fits:
+    if fits and checkpointer:
         checkpointer.start(trainer, reproducible, restorer.step)
+    if fits:
         strategy.setup_optimizers(trainer)
     strategy.setup_precision_plugin()
 
@@ -58,9 +65,17 @@ def transform(module: LightningModule, context: Context) -> None:
         if answer is not None and answer is not module:
             raise PipelineError("harness_transform_model must change the module in place, and return nothing")
 
-    if context.hook.implementers("harness_transform_model"):
-        # Checkpoints leave frozen weights out, so random ones must come out the same in each stage and in an export.
-        seeding.reseed(seeding.derive(context.stage.seed, "transform"))
+    plugins = context.hook.implementers("harness_transform_model")
+    if not plugins or _transformed.get(module) == plugins:
+        return
+    if module in _transformed:
+        raise PipelineError(
+            f"the plugins {_transformed[module]} have changed this module already; list the same, or build a new one",
+            key="plugins",
+        )
+    _transformed[module] = plugins
+    # Checkpoints leave frozen weights out, so random ones must come out the same in each stage and in an export.
+    seeding.reseed(seeding.derive(context.stage.seed, "transform"))
     sharded_itself = bool(_sharded_parameters(module))
     context.hook.reviewed("harness_transform_model", refuse_answer, module=module, context=context)
     if not sharded_itself and context.stage.action == "fit":

@@ -3,6 +3,8 @@
 import hashlib
 import operator
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -28,3 +30,26 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def next_seed() -> int:
+    """What torch's global generator would draw next. The generator stays as it is."""
+    copy = torch.Generator().set_state(torch.get_rng_state())
+    return int(torch.randint(2**32, (), generator=copy, device="cpu"))
+
+
+def advance() -> None:
+    """Make a draw, so that `next_seed` gives another."""
+    torch.randint(2**32, (), device="cpu")
+
+
+@contextmanager
+def keeping_generators(device: torch.device) -> Iterator[None]:
+    """Put back the global generators that `reseed` overwrites, so that ranks that drew alike before do so after."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

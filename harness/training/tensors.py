@@ -3,12 +3,14 @@
 import copy
 import heapq
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 KeyPath = tuple[Any, ...]
+COMPILED = "_orig_mod"
 
 
 def replace(
@@ -57,6 +59,32 @@ def shard_by_name(state: Any, module: nn.Module) -> Any:
         return tensor if name is None else sharded_like(named[name], tensor)
 
     return replace(state, shard)
+
+
+def gathered(state: Any, *, keep: bool) -> Any:
+    """`state` with each sharded tensor whole and on the CPU, or dropped unless `keep`. Collective."""
+
+    def whole(_: KeyPath, tensor: DTensor) -> Tensor | None:
+        full = tensor.full_tensor()
+        return full.cpu() if keep else None
+
+    return replace(state, whole, lambda value: isinstance(value, DTensor))
+
+
+def plain_key(key: str) -> str:
+    """A key of a state dict as it would be had no submodule been wrapped by `torch.compile`."""
+    return key.replace(f"{COMPILED}.", "")
+
+
+def fit_keys(weights: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """`weights` under the keys that `module` has for them, whichever of the two had submodules compiled."""
+    if not any(COMPILED in name for name in chain(weights, dict(module.named_modules()))):
+        return weights
+    own = {plain_key(key): key for key in module.state_dict()}
+    fitted = copy.copy(weights)  # keeps the `_metadata` of a state dict
+    fitted.clear()
+    fitted.update({own.get(plain_key(key), key): value for key, value in weights.items()})
+    return fitted
 
 
 def balance(named: Mapping[str, Tensor], ranks: int) -> dict[str, int]:

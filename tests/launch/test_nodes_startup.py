@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from harness.commands import planning
-from harness.commands.run.packages import versions
 from harness.launch import cluster
 from harness.pipeline import PipelineError
+from harness.records.packages import versions
 from tests.launch.nodes import ending, finished, job, lightning, outputs, rendezvous, srun, started
 from tests.support import Command, harness_cli
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.commands.run import run_folder
+from harness.records import run_folder
 
 
 def attempt(run, monkeypatch, agents=(), **environment):

@@ -15,7 +15,6 @@ from torch.distributed import DistError
 from harness.commands import planning
 from harness.commands.doctor import machine, network, storage
 from harness.commands.doctor.findings import Finding
-from harness.commands.run.packages import versions
 from harness.errors import PipelineError, RunError
 from harness.launch import cluster as clusters
 from harness.launch.output import to_terminal
@@ -23,6 +22,7 @@ from harness.launch.rank import Job
 from harness.launch.rendezvous import Rendezvous
 from harness.launch.supervisor import Supervisor
 from harness.pipeline import GuardSettings, Pipeline
+from harness.records.packages import versions
 
 _ARRIVAL_TIMEOUT = 30
 _GUARD = GuardSettings(timeout=15, setup_timeout=180)

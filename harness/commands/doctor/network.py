@@ -4,11 +4,13 @@ import json
 import time
 from collections import Counter
 from dataclasses import asdict
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
 from harness.commands.doctor.findings import Finding, size_text
+from harness.distributed.guard import Guard
 from harness.distributed.world import World
 from harness.errors import RunError
 from harness.layout import name_ranks
@@ -39,7 +41,7 @@ def check_network(world: World, stop: StopRequest) -> None:
     data[0].item()  # waits for the device
     findings.append(_bandwidth(world, data.nbytes, (time.perf_counter() - started) / _REPEATS))
     if world.rank == 0:
-        world.guard.board.store.set(RESULT_KEY, json.dumps(list(map(asdict, findings))))
+        cast(Guard, world.guard).board.store.set(RESULT_KEY, json.dumps(list(map(asdict, findings))))
 
 
 def _bandwidth(world: World, size: int, seconds: float) -> Finding:

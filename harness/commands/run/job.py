@@ -14,8 +14,6 @@ from typing import Any
 from torch.distributed import DistError
 
 from harness.commands import planning
-from harness.commands.run import run_folder, schedule
-from harness.commands.run.packages import versions
 from harness.commands.run.stages import StageRunner
 from harness.commands.run.summary import summary
 from harness.compat.versions import untested_torch
@@ -28,9 +26,10 @@ from harness.launch.supervisor import Outcome, Supervisor
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Pipeline, Stage
+from harness.records import run_folder, schedule
+from harness.records.packages import versions
 from harness.training.checkpoints.folder import listed
 
-_SHARING_PATIENCE = 60
 _ANY_TIME = datetime(2000, 1, 1, tzinfo=UTC)
 """What launchers take for `${now:...}` while they compare their pipelines."""
 
@@ -186,18 +185,13 @@ def _check_sources(stage: Stage, output_dir: Path) -> None:
 
 def _check_sharing(pipeline: Pipeline, rendezvous: Rendezvous) -> None:
     cluster, store = rendezvous.cluster, rendezvous.board.store
-    patience = min(_SHARING_PATIENCE, pipeline.guard.setup_timeout / 2)
+    patience = run_folder.sharing_patience(pipeline.guard)
     shared = run_folder.is_shared(pipeline.output_dir, rendezvous.address.prefix, patience)
     store.set(f"shared/{cluster.ranks[0]}", "yes" if shared else "no")
 
     def verdict() -> None:
         firsts = range(0, cluster.world_size, len(cluster.ranks))
         apart = {rendezvous.places[rank] for rank in firsts if store.get(f"shared/{rank}") != b"yes"}
-        if nodes := sorted({f"{place.node} ({place.host})" for place in apart}):
-            raise PipelineError(
-                f"node {', '.join(nodes)} does not see what node 0 wrote to {pipeline.output_dir}; "
-                "put it on a file system that all nodes share",
-                key="output_dir",
-            )
+        run_folder.refuse_unshared(pipeline.output_dir, apart)
 
     rendezvous.decide(verdict)

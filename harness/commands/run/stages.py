@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 
 from harness.commands import planning
-from harness.commands.run import schedule
-from harness.commands.run.run_folder import PIPELINE
 from harness.commands.run.summary import shorten
 from harness.distributed.world import World
 from harness.layout import Layout
 from harness.pipeline import Pipeline, Stage
 from harness.pipeline.settings import same_setting
+from harness.records import schedule
+from harness.records.run_folder import PIPELINE
+from harness.trainer.supervised import run_stage
 from harness.training.checkpoints.weights import trained_stages
 from harness.training.files import set_aside
-from harness.training.stage import run_stage
 from harness.training.stopping import Stopped, StopRequest
 
 log = logging.getLogger(__name__)

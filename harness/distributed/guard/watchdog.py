@@ -7,8 +7,7 @@ import re
 import threading
 import time
 import traceback
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import TextIO
@@ -20,6 +19,7 @@ from harness.compat import recorder
 from harness.distributed.guard import stacks, waits
 from harness.distributed.guard.board import Address, Alarm, Board, Kind, Status, poll_interval
 from harness.distributed.guard.calls import CallChecker, Mismatch
+from harness.distributed.guard.tracker import Tracker
 from harness.errors import PipelineError, RunError
 from harness.pipeline import GuardSettings
 
@@ -34,7 +34,7 @@ _BROKEN_CONNECTION = re.compile(
 log = logging.getLogger(__name__)
 
 
-class Guard:
+class Guard(Tracker):
     """Watches one rank. The rank's loops tell it what they begin, and its thread raises the alarm for a stall.
 
     After any rank's alarm, the thread posts this rank's final status and saves its flight recorder. Ending the
@@ -42,32 +42,27 @@ class Guard:
     """
 
     def __init__(
-        self, address: Address, rank: int, world_size: int, settings: GuardSettings, log_file: TextIO, logs: Path
+        self, address: Address, rank: int, world_size: int, settings: GuardSettings, log_file: TextIO | None, logs: Path
     ) -> None:
-        self.rank, self.settings = rank, settings
+        super().__init__(rank, settings)
         self.board = Board(address.connect(settings.setup_timeout))
-        self.stage = ""
-        self.step: int | None = None
-        self.activity = "start-up"
-        self.patient = True
-        """Whether `setup_timeout` applies rather than `timeout`."""
-        self.signalled = False
-        """Whether the watchdog has heard that some rank or launcher got a signal to stop."""
         self._blocking = address.connect(settings.setup_timeout)
         self._ticks_a_poll = round(poll_interval(world_size, TICK) / TICK)
-        self._log_file, self._recorder_folder = log_file, logs / RECORDER_FOLDER
-        self._groups: list[CallChecker] = []
+        self._log_file, self.logs = log_file, logs
         self._waits = waits.Waits(threading.get_ident())
         self._reported, self._reporting = False, threading.Lock()
         self._recorded, self._recording = False, threading.Lock()
-        self._idle = 0.0
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="harness-guard", daemon=True)
 
     def start(self) -> None:
-        for stale in self._recorder_folder.glob(f"*/rank_{self.rank}"):  # of an earlier attempt
+        for stale in (self.logs / RECORDER_FOLDER).glob(f"*/rank_{self.rank}"):  # of an earlier attempt
             stale.unlink(missing_ok=True)
-        threading.Thread(target=self._run, name="harness-guard", daemon=True).start()
+        self._thread.start()
 
-    def watch_group(self, name: str, ranks: tuple[int, ...]) -> CallChecker:
+    def watch_group(self, purpose: str, ranks: tuple[int, ...], number: int) -> CallChecker:
+        """`number` tells the group apart from all others that the job has had, and is the same on its members."""
+        name = f"{purpose}-{number}"
         self._groups.append(CallChecker(self.board, self._blocking, name, ranks, self.rank))
         return self._groups[-1]
 
@@ -75,22 +70,12 @@ class Guard:
         """Warn if the flight recorder cannot be read. Call it after the first collective."""
         self._waits.pending(self._waits.dump())
 
-    def begin(self, activity: str, *, part: Hashable = None, patient: bool = False) -> None:
-        """Note that all ranks begin a piece of work, which is expected to make the calls that it made last time.
+    def note_signal(self, number: int) -> None:
+        self.board.note_signal(number)
 
-        Where one activity has pieces that make different calls, `part` tells them apart.
-        """
-        self.activity, self.patient, self._idle = activity, patient, 0.0
-        for group in self._groups:
-            group.restart((activity, part))
-
-    @contextmanager
-    def patiently(self, activity: str) -> Iterator[None]:
-        """Interrupt the current activity with one that may take up to `setup_timeout`."""
-        interrupted, was_patient = self.activity, self.patient
-        self.begin(activity, patient=True)
-        yield
-        self.begin(interrupted, part=f"after {activity}", patient=was_patient)
+    def stop_job(self) -> bool:
+        self.board.raise_alarm(Alarm("stopped", self.rank))
+        return True
 
     def report(self, error: BaseException) -> None:
         """Log `error` in full and raise the alarm. Only a rank's first error counts."""
@@ -98,9 +83,9 @@ class Guard:
             if self._reported:
                 return
             self._reported = True
-            traceback.print_exception(error, file=self._log_file)
-            self._log_file.flush()
-            kind, text, stack = _classify(error)
+            traceback.print_exception(error, file=self._log())
+            self._log().flush()
+            kind, text, stack = classify(error)
             self.board.post(self._status(waits.Location(stack), final=True))
             self.board.store.set(f"raised/{self.rank}", "")
             self.board.raise_alarm(Alarm(kind, self.rank, text, stack, self.step))
@@ -113,7 +98,7 @@ class Guard:
             self.board.post(self._status(waits.Location(self._waits.stack()), tick=tick))
         groups = list(self._groups)
         news = self.board.poll(*(group.question_key for group in groups))
-        self.signalled = bool(news.signal)
+        self.signalled = news.signal
         try:
             for group, question in zip(groups, news.values, strict=True):
                 group.answer(question)
@@ -130,11 +115,15 @@ class Guard:
             if not self._reported:
                 self.board.post(self._status(waits.location_of(frames, self._waits.pending(dumps)), final=True))
             for frame in frames:
-                print("The job is ending. This rank stands at:", file=self._log_file)
-                traceback.print_stack(frame, file=self._log_file)
-            self._log_file.flush()
+                print("The job is ending. This rank stands at:", file=self._log())
+                traceback.print_stack(frame, file=self._log())
+            self._log().flush()
             self._save_recorder(dumps)
         self.board.store.set(f"concluded/{self.rank}", "")
+
+    def _log(self) -> TextIO:
+        assert self._log_file is not None
+        return self._log_file
 
     def _run(self) -> None:
         try:
@@ -145,20 +134,26 @@ class Guard:
             os._exit(1)
 
     def _watch(self) -> str:
+        """Until there is an alarm, whose kind it returns, or until the guard is closed."""
         for tick in count():
             # Ranks take turns in polling, except that each posts a status as soon as it starts.
             due = tick == 0 or (tick + self.rank) % self._ticks_a_poll == 0
             if due and (alarm := self.poll(tick)):
                 return alarm
-            name = "setup_timeout" if self.patient else "timeout"
-            limit = getattr(self.settings, name)
+            name, limit = self._limit()
             if exceeded := self._waits.overdue(TICK, self._idle, limit, self.settings.setup_timeout):
                 setting = f"guard.{name if exceeded == limit else 'setup_timeout'} of {exceeded:g} s"
                 self.board.raise_alarm(Alarm("stall", self.rank, setting, step=self.step))
                 break
             self._warn_if_idle(2 * limit)
-            time.sleep(TICK)
+            if self._closed.wait(TICK):
+                return ""
         return "stall"
+
+    def _limit(self) -> tuple[str, float]:
+        """The setting that says how long this rank may wait now, and its seconds."""
+        name = "setup_timeout" if self.patient else "timeout"
+        return name, getattr(self.settings, name)
 
     def _warn_if_idle(self, limit: float) -> None:
         """When all ranks are stuck alike, none waits for another, and it cannot be told from slow work."""
@@ -179,11 +174,11 @@ class Guard:
             if not self._recorded:
                 self._recorded = True
                 for backend, dump in dumps.items():
-                    (self._recorder_folder / backend).mkdir(parents=True, exist_ok=True)
-                    (self._recorder_folder / backend / f"rank_{self.rank}").write_bytes(pickle.dumps(dump))
+                    (self.logs / RECORDER_FOLDER / backend).mkdir(parents=True, exist_ok=True)
+                    (self.logs / RECORDER_FOLDER / backend / f"rank_{self.rank}").write_bytes(pickle.dumps(dump))
 
 
-def _classify(error: BaseException) -> tuple[Kind, str, list[stacks.Line]]:
+def classify(error: BaseException) -> tuple[Kind, str, list[stacks.Line]]:
     """The kind, the text and the stack of the alarm for `error`."""
     if isinstance(error, PipelineError):
         return "mistake", str(error), []

@@ -15,8 +15,9 @@ from harness.training.checkpoints.writing import Writer
 from harness.training.context import Context
 from harness.training.lightning.trainer import StageTrainer
 from harness.training.reporting import loggers
+from harness.training.runtime import Saves
 from harness.training.state import LoopState, Samples, SavedState
-from harness.training.stopping import Stopped
+from harness.training.stopping import Stopped, StopRequest
 
 _HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
 _STOP_SETTINGS = ("trainer.callbacks", "trainer.max_time", "trainer.min_")
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def replicas_of(trainer: StageTrainer) -> list[list[int]]:
-    return [list(ranks) for ranks in trainer.strategy.layout["dp"]]
+    return [list(ranks) for ranks in trainer.strategy.runtime.layout["dp"]]
 
 
 def stop_settings(stage: Stage) -> dict[str, Any]:
@@ -42,10 +43,12 @@ def _is_reserve_needless(longest_validation: float, saving: float, between_valid
     return longest_validation < max(5.0, saving) and saving > 0.01 * between_validations
 
 
-class Checkpointer:
+class Checkpointer(Saves):
     """Saves at an interval, on a signal and at the end. The training loops call it wherever a save is possible."""
 
-    def __init__(self, context: Context, world: World, metrics_file: loggers.MetricsFile) -> None:
+    def __init__(self, context: Context, world: World, stop: StopRequest, metrics_file: loggers.MetricsFile) -> None:
+        self._writer = Writer(context.folder, world, context.stage.checkpoint, stop)
+        self._stop = stop
         self._context, self._world, self._metrics_file = context, world, metrics_file
         self._settings = context.stage.checkpoint
         self._saved_step = 0
@@ -56,7 +59,6 @@ class Checkpointer:
     def start(self, trainer: StageTrainer, reproducible: Samples, step: int) -> None:
         """Note the module as training finds it. Checkpoints leave out what is `reproducible` and stays unchanged."""
         module = trainer.lightning_module
-        self._writer = Writer(self._context.folder, self._world, self._settings)
         self._trainable = {name: each.requires_grad for name, each in tensors.parameters(module).items()}
         self._frozen = frozen.Frozen(module, {} if self._settings.save_frozen else reproducible)
         self._saved_step = step
@@ -95,6 +97,9 @@ class Checkpointer:
     def after_last_step(self, trainer: StageTrainer) -> None:
         self._save(trainer, wait=True)
 
+    def close(self) -> None:
+        self._writer.close()
+
     def _save_and_stop(self, trainer: StageTrainer) -> NoReturn:
         self._save(trainer, wait=True)
         log.info("Saved step %d.", trainer.global_step)
@@ -103,7 +108,7 @@ class Checkpointer:
     def _hold_in_reserve(self, trainer: StageTrainer) -> None:
         if not self._waits_for_validation:
             loggers.flush(trainer)  # if the reserve is needed, the ranks are killed
-            self._save(trainer, only_if=lambda: trainer.stop.requested or self._world.guard.signalled)
+            self._save(trainer, only_if=lambda: self._stop.requested or bool(self._world.guard.signalled))
             self._in_reserve = True
 
     def _drop_reserve(self) -> None:
@@ -116,7 +121,7 @@ class Checkpointer:
         with self._world.guard.patiently("saving"):
             began = time.monotonic()
             loop = trainer.fit_loop.loop_state()
-            state = trainer.dump_checkpoint()
+            state = trainer.checkpoint_connector.dump_checkpoint(weights_only=False)
             # Hyperparameters can be any objects, and the pipeline makes them again.
             state = {key: value for key, value in state.items() if not key.endswith(_HYPERPARAMETERS)}
             state["loops"]["fit_loop"] = loop["loop"]

@@ -28,17 +28,21 @@ log = logging.getLogger(__name__)
 class Restorer:
     """Finds a stage's starting point, and loads it in the steps that `prepare_model` asks for. Collective."""
 
-    def __init__(self, context: Context, world: World) -> None:
+    def __init__(self, context: Context, world: World, *, has_folder: bool = True) -> None:
+        """A script without an `output_dir` has no folder for its stages, and so nothing to resume."""
         self._context, self._world, self._stage = context, world, context.stage
         self._allow_pickle = context.stage.checkpoint.allow_pickle
         self._weights = weights.Reader(self._allow_pickle, world.control)
-        self._path = self._newest_whole() if self._stage.action == "fit" else None
+        self._path = self._newest_whole() if has_folder and self._stage.action == "fit" else None
         self.manifest = folder.Manifest.read(self._path) if self._path else None
         """Of the checkpoint that the stage resumes from."""
         self.step = self.manifest.step if self.manifest else 0
         """The step that the stage starts at. For `ckpt_path` it is known once the weights are loaded."""
-        self.metrics_file = MetricsFile(context.folder, self.manifest.metrics_bytes if self.manifest else 0)
+        logged = self.manifest.metrics_bytes if self.manifest else 0
+        self.metrics_file = MetricsFile(context.folder, logged) if has_folder else None
         """Cut back to what was logged before that checkpoint."""
+        self.needs_samples = has_folder or self._stage.ckpt_path is not None
+        """Whether it may meet a checkpoint that leaves out frozen parameters."""
         self._saved: SavedState | None = None
 
     def load_weights(self, trainer: StageTrainer, samples: Samples, frozen_names: Collection[str]) -> Samples:
@@ -50,6 +54,9 @@ class Restorer:
         module = trainer.lightning_module
         if self._path:
             return self._resume(trainer, self._path, samples)
+        if (step := trainer.checkpoint_connector.load_requested()) is not None:
+            self.step = step
+            return {}
         if self._stage.ckpt_path:
             self._take_over(trainer, self._stage.ckpt_path, samples)
             return {}
@@ -72,7 +79,8 @@ class Restorer:
         if saved["replicas"] == replicas_of(trainer) and own.exists():
             state["own"] = reading.load_file(own, self._allow_pickle)
         trainer.fit_loop.resumed = state
-        if row := saved.get("open_row"):
+        row = saved.get("open_row")
+        if row and self.metrics_file:
             self.metrics_file.log_metrics(row, row["step"])
         for name, parameter in tensors.parameters(trainer.lightning_module).items():
             parameter.requires_grad_(saved["thawed_or_frozen"].get(name, parameter.requires_grad))
@@ -94,7 +102,7 @@ class Restorer:
             weights.check_left_out(left_out, self.load_weights_from(module, samples, only=left_out), path)
         state = reading.fill(path, state, tensors.parameters(module))
         state["state_dict"].update({key: value for key, value in module.state_dict().items() if key in left_out})
-        trainer.load_checkpoint(state)
+        trainer.checkpoint_connector.load(state, path)
         return left_out
 
     def _take_over(self, trainer: StageTrainer, path: Path, samples: Samples) -> None:
@@ -113,7 +121,7 @@ class Restorer:
         self.step = state["global_step"]
         log.info("Taking over from %s at step %d.", path, self.step)
         migrated, _ = migrate_checkpoint(state)
-        trainer.load_checkpoint(tensors.shard_by_name(migrated, module))
+        trainer.checkpoint_connector.load(tensors.shard_by_name(migrated, module), path)
 
     def _newest_whole(self) -> Path | None:
         control = self._world.control

@@ -5,6 +5,7 @@ import io
 import logging
 import shutil
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -20,7 +21,6 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from harness.distributed.guard.board import Alarm
 from harness.distributed.guard.waits import BACKGROUND
 from harness.distributed.world import World
 from harness.errors import PipelineError, RunError
@@ -28,7 +28,7 @@ from harness.pipeline import CheckpointSettings
 from harness.training import tensors
 from harness.training.checkpoints import folder, reading
 from harness.training.files import flush
-from harness.training.stopping import Stopped
+from harness.training.stopping import Stopped, StopRequest
 
 _SMALL = 64
 """Tensors up to this many elements, such as step counters, stay in `state.pt`."""
@@ -40,9 +40,12 @@ log = logging.getLogger(__name__)
 class Writer:
     """Writes a stage's checkpoints, one at a time, each in a thread that has a process group of its own."""
 
-    def __init__(self, stage_folder: Path, world: World, settings: CheckpointSettings) -> None:
-        self._folder, self._world, self._settings = stage_folder, world, settings
-        self._group = world.process_group(BACKGROUND, world.everyone)
+    def __init__(self, stage_folder: Path, world: World, settings: CheckpointSettings, stop: StopRequest) -> None:
+        self._folder, self._world, self._settings, self._stop = stage_folder, world, settings, stop
+        self._group = world.process_group(BACKGROUND, world.everyone) if world.size > 1 else None
+        if self._group is None:  # it comes from the writing thread, so `catch_warnings` cannot hide it
+            warnings.filterwarnings("ignore", "torch.distributed is disabled.* intent is to save")
+        self._thread: threading.Thread | None = None
         self._saving: Future[None] | None = None
         self._released = threading.Event()
         self._copies: dict[str, Tensor] = {}
@@ -83,7 +86,8 @@ class Writer:
         self._saving = Future()
         self._released.clear()
         arguments = (self._saving, manifest, partial, files, only_if)
-        threading.Thread(target=self._run, args=arguments, name="harness-checkpoint", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=arguments, name="harness-checkpoint", daemon=True)
+        self._thread.start()
 
     def check(self) -> None:
         """Raise what a finished save raised."""
@@ -96,6 +100,12 @@ class Writer:
         if saving is not None:
             self._released.set()
             saving.result()
+
+    def close(self) -> None:
+        """Let the save that is under way finish, since the process may be about to exit."""
+        self._released.set()
+        if self._thread is not None:
+            self._thread.join()
 
     def _copy(self, state: dict[str, Any], named: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> Any:
         """Copy this rank's tensors to the host, and return `state` with placeholders in their place."""
@@ -151,13 +161,14 @@ class Writer:
         while not condition() and not self._released.wait(_RESERVE_POLL):
             pass
         needed = torch.tensor(int(condition()), device="cpu")
-        dist.all_reduce(needed, dist.ReduceOp.MAX, self._group)
+        if self._group is not None:
+            dist.all_reduce(needed, dist.ReduceOp.MAX, self._group)
         return bool(needed)
 
     def _stop_job(self, step: int) -> NoReturn:
         if self._world.rank == 0:  # the one that has made the checkpoint whole
             log.info("Saved step %d. The validation that was under way runs again when the run continues.", step)
-            self._world.guard.board.raise_alarm(Alarm("stopped", 0))
+            self._stop.at_once()
         raise Stopped
 
     def _write(self, manifest: folder.Manifest, partial: Path, files: dict[Path, bytes]) -> None:
@@ -166,17 +177,19 @@ class Writer:
                 path.write_bytes(content)
             # Copying ahead is for tensors on a GPU, and would start CUDA on device 0 in this thread.
             storage = dcp.FileSystemWriter(partial / folder.TENSORS, per_thread_copy_ahead=0)
-            dcp.save(self._copies, storage_writer=storage, process_group=self._group)
+            dcp.save(self._copies, storage_writer=storage, process_group=self._group, no_dist=self._group is None)
             self._commit(manifest, partial)
 
     def _commit(self, manifest: folder.Manifest, partial: Path) -> None:
         rank, size = self._world.rank, self._world.size
         listing = [sorted(path for path in partial.rglob("*") if path.is_file()) if rank == 0 else []]
-        dist.broadcast_object_list(listing, group=self._group, group_src=0)
+        if self._group is not None:
+            dist.broadcast_object_list(listing, group=self._group, group_src=0)
         mine = listing[0][rank::size]
         flush(mine)
-        measured: list[Any] = [None] * size
-        dist.all_gather_object(measured, {str(p.relative_to(partial)): folder.measure(p) for p in mine}, self._group)
+        measured = [{str(path.relative_to(partial)): folder.measure(path) for path in mine}] * size
+        if self._group is not None:
+            dist.all_gather_object(measured, measured[0], self._group)
         if rank == 0:
             replace(manifest, files={name: each for part in measured for name, each in part.items()}).write(partial)
             final = partial.with_suffix("")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from harness.compat.loaders import stop_workers
 from harness.distributed.group import Group
 from harness.training.context import Batch, Context
 from harness.training.seeding import derive
@@ -42,6 +43,9 @@ class EpochStart:
 class Loader(ABC):
     """Yields nothing until `begin`, since Lightning starts iterating before it knows the epoch."""
 
+    _inner: Any
+    """What is really iterated."""
+
     def __init__(self, original: Any, context: Context, control: Group, loop: str) -> None:
         self.original = original
         self.queued: deque[QueuedBatch] = deque()
@@ -58,6 +62,11 @@ class Loader(ABC):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(()) if self.position is None else self.batches(self.position)
+
+    def close(self) -> Any:
+        """End the workers, and return the user's loader."""
+        stop_workers(self._inner)
+        return self.original
 
     def seed(self, *key: object) -> int:
         return derive(self.context.stage.seed, self.context.stage.name, self.loop, *key)

@@ -99,6 +99,9 @@ class ShardedLoader(Loader):
         return share and share.total * accumulation
 
     def view(self) -> DataLoader[Any]:
+        if self.dp.size == 1:
+            return self.original  # type: ignore[no-any-return]
+
         def indices() -> Iterator[Sequence[Any]]:
             return (share.indices for share in self._shares() if len(share.indices))
 

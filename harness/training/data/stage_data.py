@@ -79,6 +79,11 @@ class StageData:
         self.dummy, self.in_batch = bool(queued) and all(each.dummy for each in queued), True
         self.reseed(*key, self._context.groups["dp"].rank)
 
+    @property
+    def batch_size(self) -> int:
+        """Of the current batch. A step that fetches its batches by itself has none, and counts as one sample."""
+        return len(self._context._batch.indices) if self._context._batch else 1
+
     def release(self) -> None:
         self._context._batch = None
         self.dummy = self.in_batch = False

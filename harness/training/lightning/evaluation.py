@@ -38,8 +38,8 @@ def _discarded(trainer: "StageTrainer", discards: bool) -> Iterator[None]:
         yield
         return
     callbacks = trainer.callbacks
-    with metrics.discarding(trainer.metrics):
-        trainer.callbacks = [callback for callback in callbacks if callback in trainer.aware_callbacks]
+    with metrics.discarding(trainer.torchmetrics):
+        trainer.callbacks = [callback for callback in callbacks if callback in trainer.starter.callbacks]
         try:
             yield
         finally:
@@ -105,6 +105,8 @@ class PredictionLoop(_PredictionLoop):
         # Sequence peers predict the same samples, so the first one speaks for them.
         with _discarded(trainer, trainer.stage_data.dummy or bool(trainer.context.groups["sp"].rank)):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        if trainer.stage_data.dummy and self._return_predictions:
+            self._predictions[dataloader_idx].pop()
         trainer.stage_data.release()
 
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:

@@ -6,7 +6,7 @@ a resume has only these states to restore, and none of Lightning's guesses at wh
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,6 +22,7 @@ from harness.training.lightning import metrics
 from harness.training.lightning.evaluation import limits, loaders_of
 from harness.training.lightning.quiet import quietly
 from harness.training.lightning.results import Results
+from harness.training.runtime import Saves
 from harness.training.state import DataPosition, LoopState, RankState
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class EpochLoop(_TrainingEpochLoop):
         trainer.stage_data.take(loaders_of(trainer.fit_loop._combined_loader), "training", self.total_batch_idx + 1)
         self._batch_scope.callback(trainer.stage_data.release)
         if trainer.stage_data.dummy:
-            self._batch_scope.enter_context(metrics.discarding(trainer.metrics))
+            self._batch_scope.enter_context(metrics.discarding(trainer.torchmetrics))
 
     def reset(self) -> None:
         """Leave the counters alone: `on_run_start` resets them, once it is known that the epoch starts anew."""
@@ -84,8 +85,8 @@ class EpochLoop(_TrainingEpochLoop):
             super().reset()
         elif own := saved.get("own"):
             self._results.restore(own["tallies"])
-            metrics.restore(trainer.metrics, own["metrics"])
-            self._results.restore_entries(own.get("entries", []), trainer.metrics)
+            metrics.restore(trainer.torchmetrics, own["metrics"])
+            self._results.restore_entries(own.get("entries", []), trainer.torchmetrics)
         self.stepped = False
         data_fetcher.combined_loader.limits = limits(trainer, RunningStage.TRAINING, loaders)
         iter(data_fetcher)
@@ -107,6 +108,8 @@ class EpochLoop(_TrainingEpochLoop):
         ends_step = (self.batch_progress.current.ready + 1) % trainer.accumulate_grad_batches == 0
         trainer.world.guard.begin("training", part=ends_step)
         with self._batch_scope:
+            if not isinstance(data_fetcher, _Fetcher):  # the step takes a `dataloader_iter`, and fetches by itself
+                self.take_batch()
             super().advance(data_fetcher)
         self.stepped = self.global_step != step or not trainer.optimizers
         if self.stepped:
@@ -134,7 +137,9 @@ class EpochLoop(_TrainingEpochLoop):
         """On a signal that any rank got, and on `should_stop`. Between hosts, so no device is waited for."""
         trainer = self.trainer
         trainer.world.guard.begin("training", part="the end of the step")
-        flags = torch.tensor([trainer.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu")
+        flags = torch.tensor(
+            [trainer.strategy.runtime.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu"
+        )
         trainer.world.control.all_reduce(flags, "max", label="the end of the step")
         trainer.stopping, trainer.should_stop = map(bool, flags.tolist())
 
@@ -157,6 +162,8 @@ class FitLoop(_FitLoop):
     def __init__(self, trainer: "StageTrainer", min_epochs: int | None, max_epochs: int | None) -> None:
         super().__init__(trainer, min_epochs, max_epochs)
         self.resumed = {}
+        self.next_saves = Saves()
+        """For the next `run` alone. A callback that trains on trial calls `run` too, and must not be saved."""
         self._cut_short: LoopState | None = None
 
     @property
@@ -165,7 +172,8 @@ class FitLoop(_FitLoop):
 
     @property
     def done(self) -> bool:
-        with quietly():  # Lightning says why, into the middle of the progress bar
+        # Lightning says why, into the middle of a stage's progress bar.
+        with quietly() if self.trainer.starter.supervised else nullcontext():
             return not self.resumed.get("validates") and super().done
 
     def validates_within_next_step(self) -> bool:
@@ -183,7 +191,7 @@ class FitLoop(_FitLoop):
         batches = self.epoch_loop.batch_progress.current.completed if self._mid_epoch else 0
         results = self.epoch_loop._results
         own = RankState(
-            tallies=results.tallies(), entries=results.entries(), metrics=metrics.snapshot(self.trainer.metrics)
+            tallies=results.tallies(), entries=results.entries(), metrics=metrics.snapshot(self.trainer.torchmetrics)
         )
         return LoopState(
             loop=self.state_dict(),
@@ -195,24 +203,30 @@ class FitLoop(_FitLoop):
 
     def setup_data(self) -> None:
         super().setup_data()
-        if self._combined_loader is not None and not isinstance(self._data_fetcher, _Fetcher):
+        if self._combined_loader is not None and type(self._data_fetcher) is _PrefetchDataFetcher:
             self._data_fetcher = _Fetcher(self.epoch_loop.take_batch)
             self._data_fetcher.setup(self._combined_loader)
 
     def run(self) -> None:
+        trainer = self.trainer
         if self.is_resuming:
             self._settle()
         self.setup_data()
-        if self.max_batches == 0:
+        if self.max_batches == 0 and (trainer.starter.supervised or trainer.world.size > 1):
             raise PipelineError(
                 "the training loader gives the replicas no batch; check the data, lower the batch size, "
                 "or use neither `drop_last` nor `remainder: drop`",
                 key="data",
             )
-        super().run()
+        outer, trainer.checkpointer, self.next_saves = trainer.checkpointer, self.next_saves, Saves()
+        try:
+            super().run()
+        finally:
+            trainer.checkpointer = outer
+            self.resumed, self._cut_short = {}, None
 
     def on_run_start(self) -> None:
-        self.trainer.stop.deferred = True
+        self.trainer.strategy.runtime.stop.deferred = True
         super().on_run_start()
 
     def on_advance_start(self) -> None:
@@ -221,7 +235,7 @@ class FitLoop(_FitLoop):
             trainer.checkpointer.between_steps(trainer)
         trainer.world.guard.begin("starting an epoch")
         trainer.stage_data.reseed("epoch", trainer.current_epoch)
-        if not self._mid_epoch:
+        if not (self._mid_epoch and self.resumed):
             super().on_advance_start()
             return
         # Like Lightning, a resumed epoch does not start twice, but these cannot go on without being told.
@@ -233,7 +247,7 @@ class FitLoop(_FitLoop):
         # Lightning ends an epoch that `max_steps` cuts short; with a higher limit it should go on instead.
         batches = self.epoch_loop.batch_progress
         used_up = batches.is_last_batch or batches.current.ready == self.max_batches
-        cut_short = self.epoch_loop.done and not used_up
+        cut_short = self.epoch_loop.done and not used_up and type(self.trainer.checkpointer) is not Saves
         self._cut_short = self.loop_state() if cut_short else None
         self.trainer.world.guard.begin("ending an epoch")
         self.epoch_loop._results.merge()

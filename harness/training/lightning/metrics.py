@@ -36,6 +36,13 @@ def sync_over(metrics: dict[str, Metric], replicas: Group) -> None:
             metric._sync_dist = _Sync(metric, name, replicas)  # type: ignore[method-assign]
 
 
+def release(metrics: dict[str, Metric]) -> None:
+    """Undo `sync_over`."""
+    for metric in metrics.values():
+        if isinstance(vars(metric).get("_sync_dist"), _Sync):
+            del metric._sync_dist
+
+
 def snapshot(metrics: dict[str, Metric]) -> States:
     return {
         name: {

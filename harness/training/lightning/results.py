@@ -19,6 +19,7 @@ from harness.distributed.group import Group
 from harness.training.context import Context
 from harness.training.data.loader import count_samples
 from harness.training.data.stage_data import StageData
+from harness.training.lightning.strategy import StageStrategy
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -torch.inf, "min": torch.inf}
 _METRIC_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
@@ -38,14 +39,30 @@ class _Tally:
 class Results(_ResultCollection):
     """Stands in for Lightning's collection of logged values, in each loop of a `StageTrainer`."""
 
-    def __init__(self, training: bool, context: Context, control: Group, stage_data: StageData) -> None:
+    def __init__(self, training: bool, strategy: StageStrategy) -> None:
         super().__init__(training)
-        self._context, self._control, self._stage_data = context, control, stage_data
+        self._strategy = strategy
         self._tallies: dict[tuple[str, str, int | None], _Tally] = {}
         self._first_calls: dict[str, dict[str, Any]] = {}
         self._untallied: dict[str, tuple[str, str, dict[str, Any]]] = {}
         self._restored_metrics: set[str] = set()
         self._devices: dict[str, torch.device] = {}
+
+    @property
+    def _context(self) -> Context:
+        return self._strategy.runtime.context
+
+    @property
+    def _control(self) -> Group:
+        return self._strategy.runtime.world.control
+
+    @property
+    def _stage_data(self) -> StageData:
+        return self._strategy.runtime.data
+
+    def forget(self) -> None:
+        """The stage is over, perhaps in the middle of an epoch, and Lightning moves its entries to the CPU."""
+        self._tallies, self._devices = {}, {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, fx: str, name: str, value: Any, *, batch_size: int | None = None, **options: Any) -> None:
@@ -171,7 +188,7 @@ class Results(_ResultCollection):
         if batch_size is not None or not infer or not self._stage_data.in_batch or self.batch is None:
             return 1 if batch_size is None else float(batch_size)
         if self.batch_size is None:
-            self.batch_size = count_samples(self.batch, len(self._context.batch.indices))
+            self.batch_size = count_samples(self.batch, self._stage_data.batch_size)
         return self.batch_size
 
     def _tally(self, options: dict[str, Any], shared: bool, value: Tensor, weight: float) -> None:

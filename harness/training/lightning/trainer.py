@@ -1,81 +1,158 @@
-"""A Trainer with the loops of this package."""
+"""Lightning's Trainer with the loops of this package, running each call as one stage."""
 
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, runtime_checkable
 
-from lightning.pytorch import Callback, LightningDataModule, Trainer
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
-from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning_utilities import apply_to_collection
 from torchmetrics import Metric
 
+from harness.distributed.world import World
+from harness.pipeline.stages import Action
+from harness.training.context import Context
 from harness.training.data.loader import Loader
-from harness.training.lightning import metrics
+from harness.training.data.stage_data import StageData
+from harness.training.lightning import adoption, metrics
+from harness.training.lightning.connectors import CheckpointConnector, DataConnector, SignalConnector
 from harness.training.lightning.evaluation import EvaluationLoop, PredictionLoop
 from harness.training.lightning.fitting import EpochLoop, FitLoop
 from harness.training.lightning.results import Results
-from harness.training.lightning.strategy import MeshStrategy
-from harness.training.stopping import StopRequest
+from harness.training.lightning.strategy import SingleStrategy, StageStrategy
+from harness.training.runtime import Runtime, Saves
+from harness.training.seeding import keeping_generators
+
+SearchEnded = _TunerExitException
+"""How a search by the `Tuner` leaves the call that it runs in."""
 
 
-class Saves(Protocol):
-    """What the training loops tell the checkpointer, which lies in a package above this one."""
+@runtime_checkable
+class Starter(Protocol):
+    """Whoever gives a Trainer its stages: `harness run`, or the user's script."""
 
-    def between_steps(self, trainer: "StageTrainer") -> None: ...
+    callbacks: Sequence[Callback]
+    """The plugins' and the core's, which know about dummy batches."""
+    supervised: bool
+    """Whether the process is a rank of `harness run`, and so is ours."""
 
-    def before_validation(self, trainer: "StageTrainer") -> None: ...
-
-    def after_validation(self, trainer: "StageTrainer") -> None: ...
-
-    def after_last_step(self, trainer: "StageTrainer") -> None: ...
+    def stage(self, trainer: "StageTrainer", ckpt_path: Any) -> AbstractContextManager[Runtime]:
+        """The stage for the call that is beginning, on this rank."""
 
 
 class StageTrainer(Trainer):
-    """Lightning's Trainer with the loops of this package. `run_stage` builds one for each stage on each rank."""
+    """The part of `harness.Trainer` that works with Lightning's private names."""
 
     fit_loop: FitLoop
-    strategy: MeshStrategy
+    strategy: StageStrategy
     callbacks: list[Callback]
     datamodule: LightningDataModule | None
+    reload_dataloaders_every_n_epochs: int
+    _checkpoint_connector: CheckpointConnector
     _val_check_time_interval: float | None
 
-    def __init__(
-        self,
-        strategy: MeshStrategy,
-        stop: StopRequest,
-        checkpointer: Saves,
-        aware: Iterable[Callback],
-        **arguments: Any,
-    ) -> None:
-        super().__init__(strategy=strategy, **arguments)
-        self.context, self.world, self.stage_data = strategy.context, strategy.world, strategy.stage_data
-        self.stop, self.checkpointer = stop, checkpointer
+    def __init__(self, starter: Starter, **arguments: Any) -> None:
+        adoption.refuse_sharding_strategy(arguments.get("strategy"))
+        if starter.callbacks:
+            users = arguments.get("callbacks") or []
+            arguments["callbacks"] = [*starter.callbacks, *([users] if isinstance(users, Callback) else users)]
+        super().__init__(**arguments)
+        adoption.adopt(self._accelerator_connector)
+        self.starter = starter
+        self.checkpointer = Saves()
         self.stopping = False
         """Whether all ranks know of a signal."""
-        self.aware_callbacks = list(aware)
-        """Those that know about dummy batches."""
-        self.metrics: dict[str, Metric] = {}
-        self._data_connector = _Data(self)
-        self._checkpoint_connector = _Checkpoints(self)
-        self._signal_connector = _NoSignals(self)
+        self.torchmetrics: dict[str, Metric] = {}
+        self._data_connector = DataConnector(self)
+        self._checkpoint_connector = CheckpointConnector(self)
+        self._signal_connector = SignalConnector(self)
+        self._install_loops()
+
+    def _install_loops(self) -> None:
+        # FSDP2 needs version counters, and Lightning avoids inference mode for gloo, which all our jobs use.
+        inference_mode = self.test_loop.inference_mode and isinstance(self.strategy, SingleStrategy)
+
+        def evaluation(function: TrainerFn, stage: RunningStage) -> EvaluationLoop:
+            alone = function != TrainerFn.FITTING
+            loop = EvaluationLoop(self, function, stage, verbose=alone, inference_mode=alone and inference_mode)
+            loop._results = Results(False, self.strategy)
+            return loop
+
         stock = self.fit_loop
         self.fit_loop = FitLoop(self, stock.min_epochs, stock.max_epochs)
         self.fit_loop.epoch_loop = epoch_loop = EpochLoop(self, stock.min_steps, stock.max_steps)
-        epoch_loop._results = Results(True, self.context, self.world.control, self.stage_data)
-        # No inference mode: FSDP2 needs version counters, and Lightning avoids it for gloo, which GPU runs use too.
-        epoch_loop.val_loop = self._evaluation(TrainerFn.FITTING, RunningStage.VALIDATING, verbose=False)
-        self.validate_loop = self._evaluation(TrainerFn.VALIDATING, RunningStage.VALIDATING, verbose=True)
-        self.test_loop = self._evaluation(TrainerFn.TESTING, RunningStage.TESTING, verbose=True)
-        self.predict_loop = PredictionLoop(self, inference_mode=False)
+        epoch_loop._results = Results(True, self.strategy)
+        epoch_loop.val_loop = evaluation(TrainerFn.FITTING, RunningStage.VALIDATING)
+        self.validate_loop = evaluation(TrainerFn.VALIDATING, RunningStage.VALIDATING)
+        self.test_loop = evaluation(TrainerFn.TESTING, RunningStage.TESTING)
+        self.predict_loop = PredictionLoop(self, inference_mode=inference_mode)
 
-    def _evaluation(self, function: TrainerFn, stage: RunningStage, *, verbose: bool) -> EvaluationLoop:
-        loop = EvaluationLoop(self, function, stage, verbose, inference_mode=False)
-        loop._results = Results(False, self.context, self.world.control, self.stage_data)
-        return loop
+    def _run(self, model: LightningModule, ckpt_path: Any = None, **options: Any) -> Any:  # type: ignore[override]
+        """Lightning calls this on every rank for each `fit`, `validate`, `test` and `predict`."""
+        with self.starter.stage(self, ckpt_path) as runtime:
+            self.strategy.begin_stage(runtime)
+            self.stopping = False
+            try:
+                return super()._run(model, ckpt_path, **options)
+            finally:
+                self._give_back()
+                self.strategy.end_stage()
+
+    def _run_stage(self) -> Any:
+        """Lightning calls this once all is set up and restored. It runs the loops, which seed every batch."""
+        self.strategy.finish_setup()
+        self.fit_loop.next_saves = self.strategy.runtime.saves
+        with keeping_generators(self.strategy.root_device):
+            return super()._run_stage()
+
+    def _give_back(self) -> None:
+        """Leave the user's loaders and metrics as they were, for the script and for any other Trainer."""
+        metrics.release(self.torchmetrics)
+        self.torchmetrics = {}
+        epoch_loop = self.fit_loop.epoch_loop
+        for loop in (epoch_loop, epoch_loop.val_loop, self.validate_loop, self.test_loop):
+            if isinstance(loop._results, Results):
+                loop._results.forget()
+        for each in (self.fit_loop, epoch_loop.val_loop, self.validate_loop, self.test_loop, self.predict_loop):
+            if (combined := each._combined_loader) is not None:
+                combined.reset()
+                combined.flattened = [
+                    loader.close() if isinstance(loader, Loader) else loader for loader in combined.flattened
+                ]
+
+    @property
+    def context(self) -> Context:
+        return self.strategy.runtime.context
+
+    @property
+    def world(self) -> World:
+        return self.strategy.runtime.world
+
+    @property
+    def stage_data(self) -> StageData:
+        return self.strategy.runtime.data
+
+    @property
+    def action(self) -> Action:
+        """Of the call that runs, or else of the last one."""
+        assert self.state.fn is not None
+        return self.state.fn.value
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether this call trains only to try something out: a `fast_dev_run`, or a search by the `Tuner`."""
+        finders = [each for each in self.callbacks if isinstance(each, BatchSizeFinder | LearningRateFinder)]
+        return bool(self.fast_dev_run) or any(finder._early_exit for finder in finders)  # type: ignore[attr-defined]
+
+    @property
+    def shards_loaders(self) -> bool:
+        return self._accelerator_connector.use_distributed_sampler
+
+    @property
+    def cluster_environment(self) -> Any:
+        return self._accelerator_connector.cluster_environment
 
     @property
     def logged_step(self) -> int:
@@ -98,21 +175,13 @@ class StageTrainer(Trainer):
     def predict_dataloaders(self) -> Any:
         return _views(super().predict_dataloaders)
 
+    @property
+    def checkpoint_connector(self) -> CheckpointConnector:
+        return self._checkpoint_connector
+
     def find_metrics(self) -> None:
-        self.metrics = metrics.find(self)
-        metrics.sync_over(self.metrics, self.context.groups["dp"])
-
-    def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Restore the module, the data module and the callbacks. Lightning restores the rest after `on_fit_start`."""
-        connector = self._checkpoint_connector
-        connector._loaded_checkpoint = checkpoint
-        connector.restore_model()
-        connector.restore_datamodule()
-        connector.restore_callbacks()
-
-    def dump_checkpoint(self) -> dict[str, Any]:
-        """Lightning's checkpoint, with tensors as they are: on their device, sharded and not copied."""
-        return self._checkpoint_connector.dump_checkpoint(weights_only=False)
+        self.torchmetrics = metrics.find(self)
+        metrics.sync_over(self.torchmetrics, self.context.groups["dp"])
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self.world.guard.patiently("saving"):
@@ -120,35 +189,6 @@ class StageTrainer(Trainer):
 
 
 def _views(loaders: Any) -> Any:
+    if isinstance(loaders, Loader):
+        return loaders.view()
     return apply_to_collection(loaders, Loader, lambda loader: loader.view())
-
-
-class _Data(_DataConnector):
-    trainer: StageTrainer
-
-    def prepare_data(self) -> None:
-        """Call `prepare_data` on the ranks that Lightning would, but make the others wait where the guard sees it."""
-        trainer = self.trainer
-        for owner in (trainer.datamodule, trainer.lightning_module):
-            if owner is not None and is_overridden("prepare_data", owner):
-                rank = trainer.local_rank if owner.prepare_data_per_node else trainer.global_rank
-                if rank == 0:
-                    with isolate_rng(include_cuda=False):  # `setup` must draw alike on all ranks
-                        owner.prepare_data()
-                trainer.world.control.barrier()
-
-    def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
-        return self.trainer.stage_data.wrap(dataloader, mode.dataloader_prefix or "")
-
-
-class _Checkpoints(_CheckpointConnector):
-    trainer: StageTrainer
-
-    def restore_training_state(self) -> None:
-        super().restore_training_state()
-        self.trainer.strategy.finish_setup()
-
-
-class _NoSignals(_SignalConnector):
-    def register_signal_handlers(self) -> None:
-        """Register none. Lightning's communicate from inside the handler, and the rank has a `StopRequest`."""

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,16 @@ class MetricsFile(DummyLogger):
     @property
     def save_dir(self) -> str:
         return str(self._path.parent)
+
+    @contextmanager
+    def attached(self, trainer: Any) -> Iterator[None]:
+        """Be the last of the Trainer's loggers for a while."""
+        self.evaluation_step = lambda: trainer.logged_step if trainer.evaluating else None
+        trainer.loggers = [*trainer.loggers, self]
+        try:
+            yield
+        finally:
+            trainer.loggers = [logger for logger in trainer.loggers if logger is not self]
 
     def mark(self, *, row_stays_open: bool) -> tuple[int, dict[str, Any] | None]:
         """For a checkpoint: how many bytes are final, and the last row if later values may still be merged into it."""

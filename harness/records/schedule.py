@@ -15,6 +15,7 @@ from harness.training.files import write_json
 FORMAT = 1
 _DEFINING = ("action", "seed", "model", "data", "optimizer", "lr_scheduler", "weights_from", "ckpt_path")
 _LOADER_SETTINGS = ("batch_size", "num_workers", "pin_memory", "prefetch_factor", "persistent_workers")
+_REMEDY = "Change it back to continue, give output_dir=NEW_FOLDER, or add --fresh to set the old run aside."
 
 Verdict = Literal["skip", "run", "replace"]
 """`run` goes on in the stage's folder; `replace` first sets that aside."""
@@ -80,7 +81,7 @@ def _stamp(source: str | Path, run_folder: Path) -> str | None:
         return None
 
 
-def judge(stage: Stage, now: StageRecord, stage_folder: Path) -> Verdict:
+def judge(stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REMEDY) -> Verdict:
     """Raises `PipelineError` if the stage's checkpoints do not fit what it has become."""
     before = StageRecord.read(stage_folder)
     if before is None:
@@ -88,7 +89,7 @@ def judge(stage: Stage, now: StageRecord, stage_folder: Path) -> Verdict:
     changed = [key for key in before.settings | now.settings if _has_changed(key, before, now)]
     has_checkpoints = bool(folder.listed(stage_folder))
     if has_checkpoints:
-        _refuse_changes(stage, before, now, changed, stage_folder)
+        _refuse_changes(stage, before, now, changed, stage_folder, remedy)
     sources = zip(stage.weights_from or [None], before.weights, now.weights, strict=False)
     moved = [source for source, old, new in sources if new is not None and old != new]
     if has_checkpoints and not before.finished:  # its own checkpoint wins over a file, but not over a stage
@@ -108,7 +109,7 @@ def _other_data(before: StageRecord, now: StageRecord) -> bool:
 
 
 def _refuse_changes(
-    stage: Stage, before: StageRecord, now: StageRecord, changed: list[str], stage_folder: Path
+    stage: Stage, before: StageRecord, now: StageRecord, changed: list[str], stage_folder: Path, remedy: str
 ) -> None:
     defining = [key for key in changed if _defines(stage, key) or _transforms_model(key, before, now)]
     lines = [f"  {key}: {_shown(before, key)} -> {_shown(now, key)}" for key in defining]
@@ -117,7 +118,7 @@ def _refuse_changes(
     if lines:
         raise PipelineError(
             "\n".join([f"the stage {stage.name!r} has checkpoints in {stage_folder}, and this changed since:", *lines])
-            + "\nChange it back to continue, give output_dir=NEW_FOLDER, or add --fresh to set the old run aside.",
+            + f"\n{remedy}",
             key=defining[0] if defining else "data",
         )
 

@@ -7,14 +7,17 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Iterator, Set
-from contextlib import contextmanager
+import uuid
+from collections.abc import Iterable, Iterator, Set
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from harness.commands.run.packages import versions
+from harness.compat.system import environment
 from harness.errors import PipelineError
-from harness.pipeline import Pipeline
+from harness.layout import Place
+from harness.pipeline import GuardSettings, Pipeline
+from harness.records.packages import versions
 from harness.training import files
 
 FORMAT = 1
@@ -86,18 +89,9 @@ def _lock(folder: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def announce(folder: Path) -> Iterator[None]:
+def announce(folder: Path) -> AbstractContextManager[None]:
     """Name the run folder in the environment, for code that runs without a Trainer. Ranks inherit it."""
-    before = os.environ.get(ENVIRONMENT_VARIABLE)
-    os.environ[ENVIRONMENT_VARIABLE] = str(folder.absolute())
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[ENVIRONMENT_VARIABLE]
-        else:
-            os.environ[ENVIRONMENT_VARIABLE] = before
+    return environment({ENVIRONMENT_VARIABLE: str(folder.absolute())})
 
 
 def first_start(folder: Path) -> str:
@@ -106,12 +100,36 @@ def first_start(folder: Path) -> str:
     return str(record.get("started") or datetime.now().astimezone().isoformat())
 
 
-def record(pipeline: Pipeline, attempt: str, started: str) -> None:
+def record(pipeline: Pipeline, attempt: str, started: str, **more: object) -> None:
     folder = pipeline.output_dir
     record = {"format": FORMAT, "attempt": attempt, "import_paths": list(map(str, pipeline.import_paths))}
-    files.write_json(folder / RUN_RECORD, record | {"working_directory": str(Path.cwd()), "started": started})
+    files.write_json(folder / RUN_RECORD, record | {"working_directory": str(Path.cwd()), "started": started} | more)
     files.write_json(folder / "versions.json", versions(pipeline))
     (folder / PIPELINE).write_text(pipeline.text, encoding="utf-8")
+
+
+def record_script(pipeline: Pipeline) -> str:
+    """Record a call of `harness.Trainer`, whose `pipeline` has no model. Returns the name of this attempt."""
+    attempt = uuid.uuid4().hex
+    record(pipeline, attempt, first_start(pipeline.output_dir), script=True)
+    return attempt
+
+
+def is_of_a_script(folder: Path) -> bool:
+    return (folder / RUN_RECORD).exists() and bool(json.loads((folder / RUN_RECORD).read_text()).get("script"))
+
+
+def sharing_patience(guard: GuardSettings) -> float:
+    return min(60, guard.setup_timeout / 2)
+
+
+def refuse_unshared(folder: Path, apart: Iterable[Place]) -> None:
+    if nodes := sorted({f"{place.node} ({place.host})" for place in apart}):
+        raise PipelineError(
+            f"node {', '.join(nodes)} does not see what node 0 wrote to {folder}; "
+            "put it on a file system that all nodes share",
+            key="output_dir",
+        )
 
 
 def is_shared(folder: Path, attempt: str, patience: float) -> bool:

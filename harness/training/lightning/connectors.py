@@ -1,0 +1,79 @@
+"""The Trainer's helpers for data, checkpoints and signals."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _worker_check
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
+
+if TYPE_CHECKING:
+    from harness.training.lightning.trainer import StageTrainer
+
+
+class DataConnector(_DataConnector):
+    trainer: "StageTrainer"
+
+    def prepare_data(self) -> None:
+        """Call `prepare_data` on the ranks that Lightning would, but make the others wait where the guard sees it."""
+        trainer = self.trainer
+        owners = (
+            (trainer.datamodule, call._call_lightning_datamodule_hook),
+            (trainer.lightning_module, call._call_lightning_module_hook),
+        )
+        for owner, call_hook in owners:
+            if owner is not None and is_overridden("prepare_data", owner):
+                if trainer.local_rank == 0 and (owner.prepare_data_per_node or trainer.node_rank == 0):
+                    with isolate_rng(include_cuda=False):  # `setup` must draw alike on all ranks
+                        call_hook(trainer, "prepare_data")
+                trainer.world.control.barrier()
+
+    def _prepare_dataloader(self, dataloader: object, shuffle: bool, mode: RunningStage) -> object:
+        loop = mode.dataloader_prefix or ""
+        if not self.trainer.starter.supervised:  # Lightning gives this advice only for a loader that is not wrapped
+            _worker_check(self.trainer, dataloader, f"{loop}_dataloader")
+        return self.trainer.stage_data.wrap(dataloader, loop)
+
+
+class CheckpointConnector(_CheckpointConnector):
+    """Leaves the moment of loading to `prepare_model`, which first transforms and shards the module."""
+
+    _requested: tuple[Any, bool | None] = (None, None)
+
+    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        self._ckpt_path, self._requested = checkpoint_path, (checkpoint_path, weights_only)
+
+    def load_requested(self) -> int | None:
+        """Load the file that a script gave as `ckpt_path`, as Lightning does. Returns its step, if there is one."""
+        path, weights_only = self._requested
+        if not path or (isinstance(path, str | Path) and Path(path).is_dir()):
+            return None
+        super()._restore_modules_and_callbacks(path, weights_only)
+        return int(self._loaded_checkpoint.get("global_step", 0))
+
+    def load(self, checkpoint: dict[str, Any], path: Path) -> None:
+        """Restore the module, the data module and the callbacks. Lightning restores the rest after `on_fit_start`."""
+        self._ckpt_path, self._loaded_checkpoint = str(path), checkpoint
+        self.restore_model()
+        self.restore_datamodule()
+        self.restore_callbacks()
+
+    def restore(self, *args: Any, **kwargs: Any) -> None:
+        """A search in `on_fit_start` ends with this, which must not discard a checkpoint that is half restored."""
+        pending = self._ckpt_path, self._loaded_checkpoint
+        super().restore(*args, **kwargs)
+        if pending[1]:
+            self._ckpt_path, self._loaded_checkpoint = pending
+
+
+class SignalConnector(_SignalConnector):
+    trainer: "StageTrainer"
+
+    def register_signal_handlers(self) -> None:
+        """Lightning's handlers communicate from inside the handler, so they serve only a process that is alone."""
+        if not self.trainer.strategy.runtime.stop.listens:
+            super().register_signal_handlers()

@@ -1,0 +1,63 @@
+"""All that a Trainer is given for the length of one stage."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from harness.distributed.world import World
+from harness.layout import Layout, complete
+from harness.manager import Hooks
+from harness.pipeline import Stage, Target
+from harness.training.context import Context
+from harness.training.data.sharded import BatchSharding
+from harness.training.data.stage_data import StageData
+from harness.training.stopping import Stopped, StopRequest
+
+
+class Saves:
+    """The moments at which the training loops can be saved or stopped. This base class never saves."""
+
+    def between_steps(self, trainer: Any) -> None:
+        if trainer.stopping:
+            raise Stopped
+
+    def before_validation(self, trainer: Any) -> None:
+        """A validation is about to interrupt training."""
+
+    def after_validation(self, trainer: Any) -> None:
+        """The validation is over."""
+
+    def after_last_step(self, trainer: Any) -> None:
+        """Training is over."""
+
+    def close(self) -> None:
+        """The stage has ended, perhaps with an exception."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """One stage on this rank. `harness run` makes one for each stage, and a script for each `fit`, `test` and so on."""
+
+    context: Context
+    world: World
+    layout: Layout
+    data: StageData
+    stop: StopRequest
+    prepare: Callable[[Any], Iterator[None]]
+    """`prepare_model`, given the Trainer."""
+    saves: Saves = field(default_factory=Saves)
+
+    @classmethod
+    def idle(cls, device: torch.device) -> "Runtime":
+        """For code that reaches into a Trainer's loops while it runs no stage: one process without plugins."""
+        world = World.alone(device)
+        layout = Layout(world.places)
+        complete(layout)
+        stage = Stage("fit", "fit", 0, {}, Target(LightningModule, {}), None, {})
+        context = Context(stage, Path.cwd(), world.groups(layout), {}, Hooks({}))
+        data = StageData(context, world, BatchSharding())
+        return cls(context, world, layout, data, StopRequest(world.guard), lambda trainer: iter(()))
