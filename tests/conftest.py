@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from harness.launch.processes import Processes
+from harness.training.lightning.launchers import ScriptLauncher, SpawnLauncher
 
 
 def pytest_addoption(parser):
@@ -34,12 +35,14 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_protocol(item):
     """`make quick` goes by the marker `ranks`, so a test without it cannot start any."""
 
-    def refuse(*_):
+    def refuse(*_, **__):
         raise AssertionError(f"{item.name} starts ranks; mark it with @pytest.mark.ranks")
 
     with pytest.MonkeyPatch.context() as patch:
         if not item.get_closest_marker("ranks"):
             patch.setattr(Processes, "__init__", refuse)
+            patch.setattr(ScriptLauncher, "launch", refuse)
+            patch.setattr(SpawnLauncher, "launch", refuse)
         return (yield)
 
 

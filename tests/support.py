@@ -29,6 +29,8 @@ class Result:
 class Command:
     """`harness ARGUMENTS`, started in the background."""
 
+    main = staticmethod(main)
+
     def __init__(self, *arguments, cwd=None, env=None):
         self._output = tempfile.TemporaryFile("w+", buffering=1)  # noqa: SIM115
         fcntl.fcntl(self._output, fcntl.F_SETFL, os.O_APPEND)
@@ -43,7 +45,7 @@ class Command:
         os.environ.update({"COLUMNS": "200"} | {name: str(value) for name, value in (env or {}).items()})
         os.chdir(cwd or ".")
         sys.argv = ["harness", *map(str, arguments)]
-        main()
+        self.main()
 
     @property
     def output(self):

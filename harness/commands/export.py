@@ -16,7 +16,7 @@ from harness.launch.cluster import count_devices
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Pipeline, Stage
-from harness.records.run_folder import PIPELINE, RUN_RECORD, announce
+from harness.records.run_folder import PIPELINE, RUN_RECORD, announce, is_of_a_script
 from harness.records.schedule import StageRecord
 from harness.trainer.supervised import build_model
 from harness.training.checkpoints import frozen, weights
@@ -30,6 +30,8 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise PipelineError(f"{out} exists; remove it, or name another")
     record = json.loads((run_folder / RUN_RECORD).read_text())
+    if is_of_a_script(run_folder):
+        return _export_weights_alone(run_folder, out, stage_name, pick)
     pipeline, stage = _choose(run_folder, stage_name, overrides, list(map(Path, record["import_paths"])))
     path = weights.locate(stage.name, run_folder.resolve())
     loaded = weights.Reader(stage.checkpoint.allow_pickle).read(path, pick)
@@ -53,6 +55,15 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     return written or _write(model.state_dict(), out)
 
 
+def _export_weights_alone(run_folder: Path, out: Path, name: str | None, pick: str) -> Path:
+    """Only its script can build the model of a `harness.Trainer`."""
+    path = weights.locate(name or _trained(run_folder, name)[-1], run_folder.resolve())
+    loaded = weights.Reader(allow_pickle=False).read(path, pick)
+    if loaded.left_out:
+        raise PipelineError(f"{path} leaves out frozen weights; save the model from its script, after `fit`")
+    return _write(loaded.tensors, out)
+
+
 def _refuse_missing_transforms(stage: Stage, stage_folder: Path) -> None:
     """A plugin that was passed to `harness.run` as an instance is not in the run's pipeline."""
     record = StageRecord.read(stage_folder)
@@ -67,14 +78,20 @@ def _refuse_missing_transforms(stage: Stage, stage_folder: Path) -> None:
             )
 
 
-def _choose(
-    run_folder: Path, name: str | None, overrides: Sequence[str], import_paths: Sequence[Path]
-) -> tuple[Pipeline, Stage]:
+def _trained(run_folder: Path, name: str | None) -> list[str]:
+    """The names of the stages that have a checkpoint, among which `name` must be."""
     trained = [stage.name for stage in weights.trained_stages(run_folder)]
     if not trained:
         raise PipelineError(f"no stage of {run_folder} has a checkpoint; run it first")
     if name is not None and name not in trained:
         raise PipelineError(f"the stage {name!r} has no checkpoint; use --stage with one of {', '.join(trained)}")
+    return trained
+
+
+def _choose(
+    run_folder: Path, name: str | None, overrides: Sequence[str], import_paths: Sequence[Path]
+) -> tuple[Pipeline, Stage]:
+    trained = _trained(run_folder, name)
     # The last command may have left the stage out of the run's pipeline, and then its own copy has it.
     for file in (run_folder / PIPELINE, run_folder / (name or trained[-1]) / PIPELINE):
         if file.exists():

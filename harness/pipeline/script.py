@@ -22,7 +22,7 @@ class Built(Target):
 
     @classmethod
     def of(cls, instance: Any) -> "Built":
-        arguments = {name: value for name, value in instance.hparams.items() if not name.startswith("_")}
+        arguments = {str(name): value for name, value in instance.hparams.items() if not str(name).startswith("_")}
         return cls(type(instance), arguments, instance=instance)
 
     def build(self) -> Any:

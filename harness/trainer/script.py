@@ -31,7 +31,9 @@ from harness.trainer import checks
 from harness.trainer.folder import StageFolder
 from harness.training import seeding
 from harness.training.checkpoints.checkpointer import Checkpointer
+from harness.training.checkpoints.folder import listed
 from harness.training.checkpoints.restorer import Restorer
+from harness.training.checkpoints.weights import trained_stages
 from harness.training.context import Context
 from harness.training.data.sharded import BatchSharding
 from harness.training.data.stage_data import StageData
@@ -42,6 +44,11 @@ from harness.training.runtime import Runtime, Saves
 from harness.training.stopping import STOP_SIGNALS, Stopped, StopRequest
 
 log = logging.getLogger(__name__)
+
+
+def _name(action: str, number: int) -> str:
+    """Each call has a name of its own, and with it its own folder and its own random draws."""
+    return action if number == 1 else f"{action}-{number}"
 
 
 class Script:
@@ -59,11 +66,23 @@ class Script:
             self.callbacks: Sequence[Callback] = checks.plugins_callbacks(Hooks(self._plugins))
         self._calls: Counter[str] = Counter()
 
+    def check_layout(self, devices: int, num_nodes: int) -> None:
+        """Refuse groups that do not fit the ranks, before any rank starts."""
+        with self._locating():
+            lay_out(Layout.uniform(devices, num_nodes), Hooks(self._plugins))
+
+    def last_checkpoint(self) -> Path | None:
+        """The newest in `output_dir`: of this Trainer's last `fit`, or else of an earlier start of the script."""
+        output_dir = self.settings.output_dir
+        if output_dir is None:
+            return None
+        stages = [output_dir / _name("fit", self._calls["fit"])] if self._calls["fit"] else trained_stages(output_dir)
+        return next(reversed([checkpoint for stage in stages for checkpoint in listed(stage)]), None)
+
     @contextmanager
     def stage(self, trainer: StageTrainer, ckpt_path: Any) -> Iterator[Runtime]:
         action, seed = trainer.action, self.settings.seed
-        # Each call has a name of its own, and with it its own folder and its own random draws.
-        name = f"{action}-{self._calls[action] + 1}" if self._calls[action] else action
+        name = _name(action, self._calls[action] + 1)
         seed = seeding.next_seed() if seed is None else seed
         output_dir = None if trainer.is_trial else self.settings.output_dir
         try:
@@ -86,7 +105,7 @@ class Script:
         """A call is over, in this process or in the ranks that it spawned."""
         if not trainer.is_trial:
             self._calls[trainer.action] += 1
-        seeding.advance()
+            seeding.advance()
 
     def leave(self) -> None:
         """This rank was started for one call, which is over."""

@@ -133,6 +133,9 @@ class _GivenStage:
     def stage(self, trainer: Any, ckpt_path: Any) -> AbstractContextManager[Runtime]:
         return nullcontext(self.runtime)
 
+    def last_checkpoint(self) -> None:
+        """A pipeline names what it starts from."""
+
 
 class _Sentinel(Callback):
     """First of all callbacks, so that an exception is reported before a hook that handles it can wait for peers."""

@@ -1,11 +1,12 @@
 """The Trainer that users import."""
 
 import inspect
+import os
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from harness.trainer.script import Script
 from harness.training.lightning.trainer import StageTrainer, Starter
@@ -14,7 +15,7 @@ from harness.training.lightning.trainer import StageTrainer, Starter
 class Trainer(StageTrainer):
     """Lightning's Trainer with exact evaluation, exact resume, the guard and plugins."""
 
-    def __init__(self, *, pipeline: str | Path | dict[str, Any] | None = None, **arguments: Any) -> None:
+    def __init__(self, *, pipeline: dict[str, Any] | str | Path | None = None, **arguments: Any) -> None:
         """Takes all of Lightning's arguments, and one more.
 
         Args:
@@ -26,19 +27,15 @@ class Trainer(StageTrainer):
             super().__init__(pipeline, **arguments)
             return
         script = Script(pipeline)
-        super().__init__(script, **_in_folder(script.settings.output_dir, arguments))
-
-
-def _in_folder(output_dir: Path | None, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Point Lightning's defaults to a folder that stays the same, so that a resumed run keeps its best checkpoints."""
-    if output_dir is None:
-        return arguments
-    defaults: dict[str, Any] = {}
-    if arguments.get("default_root_dir") is None:
-        defaults["default_root_dir"] = output_dir / "fit"
-    if arguments.get("logger") in (None, True) and not arguments.get("barebones"):
-        defaults["logger"] = TensorBoardLogger(output_dir / "fit", name="", version="")
-    return arguments | defaults
+        output_dir = script.settings.output_dir
+        if arguments.get("default_root_dir") is None and output_dir:
+            arguments["default_root_dir"] = output_dir
+        super().__init__(script, **arguments)
+        script.check_layout(self.num_devices, self.num_nodes)
+        # By default these go beside the logs, whose folder is new at each start; a resumed run would forget its best.
+        for callback in self.checkpoint_callbacks if output_dir else ():
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = os.path.realpath(f"{output_dir}/fit/checkpoints")
 
 
 def _declare_lightnings_arguments() -> None:

@@ -29,7 +29,7 @@ class StopRequest:
         """Whether to wait for the end of the step. Otherwise a signal ends the job at once."""
         self.listens = False
         self._guard, self._pid = guard, os.getpid()
-        self._interrupted = False
+        self._interrupted = self._raised = False
         self._users: dict[int, Any] = {}
 
     @property
@@ -65,10 +65,12 @@ class StopRequest:
         """End the job whatever its main thread is doing. Any thread may call this."""
         if self._guard.stop_job():
             return
-        if threading.current_thread() is threading.main_thread():
-            raise Stopped
-        self.deferred = False
-        signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+        if threading.current_thread() is not threading.main_thread():
+            self.deferred = False
+            signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+        elif not self._raised:
+            self._raised = True
+            raise Stopped(128 + self.number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # a fork that inherited this handler, and must not touch the store's connection

@@ -54,6 +54,21 @@ class Loader(ABC):
         self.training = loop == "train"
         self.dp = context.groups["dp"]
         self.position: EpochStart | None = None
+        self.has_state = all(hasattr(original, name) for name in ("state_dict", "load_state_dict"))
+        if self.has_state:  # Lightning saves the loaders that have these two, and matches them up by their order
+            self.state_dict, self.load_state_dict = self._state, self._load_state
+
+    @property
+    def dataset(self) -> Any:
+        """Lightning reads its length, to warn of it and to bound a search for the batch size."""
+        return getattr(self.original, "dataset", None)
+
+    def _state(self) -> dict[str, Any]:
+        """Nothing, unless a subclass depends on the user's loader to know where it stands."""
+        return {}
+
+    def _load_state(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take up what `_state` returned."""
 
     def begin(self, position: EpochStart) -> None:
         """Get ready for an epoch. All ranks call this together."""

@@ -103,8 +103,8 @@ class StageData:
 
     def _why_restart(self, loaders: Sequence[Loader], before: DataPosition) -> str | None:
         sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
-        if len(sharded) < len(loaders):
-            return "an IterableDataset cannot be resumed in the middle"
+        if not all(loader in sharded or loader.has_state for loader in loaders):
+            return "an IterableDataset cannot be resumed in the middle, unless its loader has a `state_dict`"
         new = self._shape["batch_sizes"]
         old = before.get("batch_sizes", new)
         if old != new:
@@ -112,6 +112,6 @@ class StageData:
         if not same_setting(before.get("dealers", self._shape["dealers"]), self._shape["dealers"]):
             return "the settings of the plugin that shards the batches changed"
         moved = before["consumed"][-1][0] != self._context.groups["dp"].size
-        if moved and (len(sharded) > 1 or sharded[0].sharded_by_user):
+        if moved and (len(loaders) > 1 or not sharded or sharded[0].sharded_by_user):
             return "several loaders, or one that shards itself, cannot be resumed on another number of replicas"
         return None

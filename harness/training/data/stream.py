@@ -28,7 +28,20 @@ class StreamLoader(Loader):
         self._length = (min if self.training else max)(known) if known == lengths else None
         self._inner = original
         if isinstance(original, DataLoader):
-            self._inner = copy_with(original, worker_init_fn=WorkerStart(original.worker_init_fn))
+            # A loader with a state is not copied, so that it still knows its place once the stage is over.
+            self._inner = original if self.has_state else copy_with(original)
+            self._inner.worker_init_fn = WorkerStart(original.worker_init_fn)
+
+    def close(self) -> Any:
+        if isinstance(start := getattr(self.original, "worker_init_fn", None), WorkerStart):
+            self.original.worker_init_fn = start.users
+        return super().close()
+
+    def _state(self) -> dict[str, Any]:
+        return self.original.state_dict()  # type: ignore[no-any-return]
+
+    def _load_state(self, state: dict[str, Any]) -> None:
+        self.original.load_state_dict(state)
 
     def __len__(self) -> int:
         if self._length is None:
@@ -43,7 +56,7 @@ class StreamLoader(Loader):
         reseed(self.seed("stream", position.epoch, self.dp.rank))
         source = iter(self._inner)
         last, place = _DRY, 0
-        for number in count():
+        for number in count(sum(batches for _, batches in position.consumed)):
             reseed(self.seed("stream", position.epoch, self.dp.rank, number))
             data = next(source, _DRY)
             sizes = self._sizes(0 if data is _DRY else count_samples(data, 1))

@@ -1,5 +1,7 @@
 """The Trainer's helpers for data, checkpoints and signals."""
 
+import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,9 +9,11 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _worker_check
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch.utils.data import DataLoader, SequentialSampler
 
 if TYPE_CHECKING:
     from harness.training.lightning.trainer import StageTrainer
@@ -36,16 +40,36 @@ class DataConnector(_DataConnector):
         loop = mode.dataloader_prefix or ""
         if not self.trainer.starter.supervised:  # Lightning gives this advice only for a loader that is not wrapped
             _worker_check(self.trainer, dataloader, f"{loop}_dataloader")
+            if mode == RunningStage.TRAINING:
+                self._warn_if_unshuffled(dataloader)
         return self.trainer.stage_data.wrap(dataloader, loop)
+
+    def _warn_if_unshuffled(self, loader: object) -> None:
+        trainer = self.trainer
+        in_order = isinstance(loader, DataLoader) and type(loader.sampler) is SequentialSampler
+        if in_order and trainer.world_size > 1 and trainer.shards_loaders and not trainer.overfit_batches:
+            rank_zero_warn(
+                "The training loader does not shuffle. Lightning's DDP would shuffle it unasked, but harness.Trainer "
+                "keeps the order that one process has; set `shuffle=True` unless that is meant."
+            )
 
 
 class CheckpointConnector(_CheckpointConnector):
     """Leaves the moment of loading to `prepare_model`, which first transforms and shards the module."""
 
+    trainer: "StageTrainer"
     _requested: tuple[Any, bool | None] = (None, None)
+
+    def _parse_ckpt_path(self, state_fn: TrainerFn, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        ours = self.trainer.starter.last_checkpoint() if ckpt_path == "last" else None
+        with warnings.catch_warnings(action="ignore") if ours else nullcontext():
+            found = super()._parse_ckpt_path(state_fn, ckpt_path, *args, **kwargs)
+        return found or (None if state_fn == TrainerFn.FITTING else ours)  # `fit` continues from ours unasked
 
     def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         self._ckpt_path, self._requested = checkpoint_path, (checkpoint_path, weights_only)
+        if not self.trainer.strategy.running:
+            self.load_requested()
 
     def load_requested(self) -> int | None:
         """Load the file that a script gave as `ckpt_path`, as Lightning does. Returns its step, if there is one."""
@@ -75,5 +99,5 @@ class SignalConnector(_SignalConnector):
 
     def register_signal_handlers(self) -> None:
         """Lightning's handlers communicate from inside the handler, so they serve only a process that is alone."""
-        if not self.trainer.strategy.runtime.stop.listens:
+        if not self.trainer.stop.listens:
             super().register_signal_handlers()

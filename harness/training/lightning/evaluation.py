@@ -12,6 +12,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
 
 from harness.training.data.loader import EpochStart, Loader
+from harness.training.data.sharded import ShardedLoader
 from harness.training.lightning import metrics
 from harness.training.lightning.results import Results
 
@@ -90,7 +91,7 @@ class PredictionLoop(_PredictionLoop):
         trainer.world.guard.begin("starting prediction")
         trainer.find_metrics()
         for loader in loaders:
-            loader.begin(EpochStart(0))
+            loader.begin(EpochStart(trainer.current_epoch))
         self.max_batches = limits(trainer, RunningStage.PREDICTING, loaders)
         super().reset()
         trainer.stage_data.reseed("prediction")
@@ -110,9 +111,11 @@ class PredictionLoop(_PredictionLoop):
         trainer.stage_data.release()
 
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:
-        self.current_batch_indices = list(self.trainer.context.batch.indices)
+        has_indices = isinstance(loaders_of(self._combined_loader)[dataloader_idx], ShardedLoader)
+        self.current_batch_indices = list(self.trainer.context.batch.indices) if has_indices else []
         writers = [callback for callback in self.trainer.callbacks if isinstance(callback, BasePredictionWriter)]
-        if on_epoch := any(writer.interval.on_epoch for writer in writers):
+        on_epoch = any(writer.interval.on_epoch for writer in writers)
+        if on_epoch and has_indices:
             self.epoch_batch_indices[dataloader_idx].append(self.current_batch_indices)
         return on_epoch
 

@@ -137,9 +137,7 @@ class EpochLoop(_TrainingEpochLoop):
         """On a signal that any rank got, and on `should_stop`. Between hosts, so no device is waited for."""
         trainer = self.trainer
         trainer.world.guard.begin("training", part="the end of the step")
-        flags = torch.tensor(
-            [trainer.strategy.runtime.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu"
-        )
+        flags = torch.tensor([trainer.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu")
         trainer.world.control.all_reduce(flags, "max", label="the end of the step")
         trainer.stopping, trainer.should_stop = map(bool, flags.tolist())
 
@@ -165,6 +163,7 @@ class FitLoop(_FitLoop):
         self.next_saves = Saves()
         """For the next `run` alone. A callback that trains on trial calls `run` too, and must not be saved."""
         self._cut_short: LoopState | None = None
+        self._length = self.max_batches
 
     @property
     def _mid_epoch(self) -> bool:
@@ -202,10 +201,19 @@ class FitLoop(_FitLoop):
         )
 
     def setup_data(self) -> None:
+        before = self._data_fetcher
         super().setup_data()
+        if self._data_fetcher is not before:
+            self._length = self.max_batches
         if self._combined_loader is not None and type(self._data_fetcher) is _PrefetchDataFetcher:
             self._data_fetcher = _Fetcher(self.epoch_loop.take_batch)
             self._data_fetcher.setup(self._combined_loader)
+
+    def _load_combined_loader_states(self) -> None:
+        """Lightning's condition for this is a flag that `_settle` has cleared, so that decides instead."""
+        states, self._combined_loader_states_to_load = self._combined_loader_states_to_load, []
+        if self._combined_loader is not None:
+            self._combined_loader._load_state_dicts(states)
 
     def run(self) -> None:
         trainer = self.trainer
@@ -226,7 +234,7 @@ class FitLoop(_FitLoop):
             self.resumed, self._cut_short = {}, None
 
     def on_run_start(self) -> None:
-        self.trainer.strategy.runtime.stop.deferred = True
+        self.trainer.stop.deferred = True
         super().on_run_start()
 
     def on_advance_start(self) -> None:
@@ -259,15 +267,35 @@ class FitLoop(_FitLoop):
         self.trainer.checkpointer.after_last_step(self.trainer)
 
     def follow_length(self, length: int | None) -> None:
-        if length and length != self.max_batches:
-            self.max_batches = length
+        """Take up a new length of the loaders. Otherwise `max_batches` is left to callbacks, which may change it."""
+        if length and length != self._length:
+            self.max_batches = self._length = length
             if isinstance(self.trainer.val_check_interval, float):
                 self.trainer.val_check_batch = max(int(length * self.trainer.val_check_interval), 1)
+
+    def _interpret_ordinary_checkpoint(self) -> None:
+        """A `ModelCheckpoint` saves from within a hook, so it misses what the loops do right after that hook."""
+        loop, epochs, batches = self.epoch_loop, self.epoch_progress, self.epoch_loop.batch_progress
+        validated = loop.val_loop.batch_progress.total
+        if self._mid_epoch and validated.ready > validated.completed:  # an exception has cut the validation short
+            self.resumed["validates"] = True
+            validated.reset_on_restart()
+        elif self._mid_epoch:
+            automatic = self.trainer.lightning_module.automatic_optimization
+            steps = loop.global_step if automatic else batches.total.processed
+            loop._batches_that_stepped += loop._batches_that_stepped < steps
+        saved_at_its_end = epochs.total.processed > epochs.total.completed
+        if saved_at_its_end and self.max_steps != -1 and batches.current.processed and not batches.is_last_batch:
+            # `max_steps` has cut the epoch short. With a higher limit it goes on, as it does under Lightning.
+            epochs.total.processed, epochs.current.processed = epochs.total.completed, epochs.current.completed
 
     def _settle(self) -> None:
         """Bring the loaded progress to one of the states above. An ordinary checkpoint is from just before one."""
         epochs, batches = self.epoch_progress, self.epoch_loop.batch_progress
-        self.epoch_loop._batches_that_stepped += batches.total.processed - batches.total.completed
+        if "position" not in self.resumed:
+            self._interpret_ordinary_checkpoint()
+        if not self.restarting:
+            self._combined_loader_states_to_load = []
         if batches.is_last_batch and batches.current.processed and not self.resumed.get("validates"):
             epochs.total.processed, epochs.current.processed = epochs.total.started, epochs.current.started
         for tracker in (batches.total, batches.current):

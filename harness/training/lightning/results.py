@@ -106,13 +106,15 @@ class Results(_ResultCollection):
                 if counts and weight:
                     merged.setdefault(key, (options, []))[1].append((value, weight))
         loader = self.dataloader_idx
+        dtype = torch.float64 if self._strategy.precision_plugin.precision == "64-true" else None
         for (fx, name, self.dataloader_idx), (options, parts) in merged.items():
             values, weights = zip(*parts, strict=True)
             op = options["reduce_fx"]
             total = _TOTAL[op](values)
             if (logged_steps := self.get(self._key(fx, name, options))) is not None:
                 logged_steps.reset()
-            result = torch.tensor(total / sum(weights) if op == "mean" else total, device=self._stage_data.device)
+            number = total / sum(weights) if op == "mean" else total
+            result = torch.tensor(number, dtype=dtype, device=self._stage_data.device)
             super().log(value=result, batch_size=1, **options)
         self.dataloader_idx = loader
 
@@ -169,7 +171,7 @@ class Results(_ResultCollection):
         if call != first:
             differing = ", ".join(f"`{key}`" for key in call if call[key] != first[key])
             raise MisconfigurationException(
-                f"`self.log({name!r}, ...)` was called twice in `{fx}`, with another {differing}; "
+                f"You called `self.log({name}, ...)` twice in `{fx}`, with another {differing}; "
                 "use the same arguments, or another name"
             )
 

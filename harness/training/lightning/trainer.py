@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -24,6 +25,7 @@ from harness.training.lightning.results import Results
 from harness.training.lightning.strategy import SingleStrategy, StageStrategy
 from harness.training.runtime import Runtime, Saves
 from harness.training.seeding import keeping_generators
+from harness.training.stopping import StopRequest
 
 SearchEnded = _TunerExitException
 """How a search by the `Tuner` leaves the call that it runs in."""
@@ -41,6 +43,9 @@ class Starter(Protocol):
     def stage(self, trainer: "StageTrainer", ckpt_path: Any) -> AbstractContextManager[Runtime]:
         """The stage for the call that is beginning, on this rank."""
 
+    def last_checkpoint(self) -> Path | None:
+        """What `ckpt_path="last"` means where no `ModelCheckpoint` has saved one."""
+
 
 class StageTrainer(Trainer):
     """The part of `harness.Trainer` that works with Lightning's private names."""
@@ -49,6 +54,7 @@ class StageTrainer(Trainer):
     strategy: StageStrategy
     callbacks: list[Callback]
     datamodule: LightningDataModule | None
+    overfit_batches: int | float
     reload_dataloaders_every_n_epochs: int
     _checkpoint_connector: CheckpointConnector
     _val_check_time_interval: float | None
@@ -117,7 +123,6 @@ class StageTrainer(Trainer):
                 loop._results.forget()
         for each in (self.fit_loop, epoch_loop.val_loop, self.validate_loop, self.test_loop, self.predict_loop):
             if (combined := each._combined_loader) is not None:
-                combined.reset()
                 combined.flattened = [
                     loader.close() if isinstance(loader, Loader) else loader for loader in combined.flattened
                 ]
@@ -133,6 +138,10 @@ class StageTrainer(Trainer):
     @property
     def stage_data(self) -> StageData:
         return self.strategy.runtime.data
+
+    @property
+    def stop(self) -> StopRequest:
+        return self.strategy.runtime.stop
 
     @property
     def action(self) -> Action:
