@@ -32,6 +32,7 @@ COMMANDS = typer.main.get_command(app).commands
 
 # Any block of YAML or of commands is checked. Each of the other blocks has a test of its own.
 OWN_TESTS = {
+    ("../README.md", "python"): 1,  # in trainer/test_ranks.py
     ("architecture.md", "text"): 1,
     ("clusters.md", "text"): 1,  # in launch/test_nodes.py
     ("distvae.md", "python"): 1,
@@ -43,6 +44,7 @@ OWN_TESTS = {
     ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,
     ("sampling.md", "python"): 2,
+    ("trainer.md", "python"): 1,  # in trainer/test_ranks.py
     ("training.md", "text"): 1,  # in cli/test_verify.py
     ("video-data.md", "text"): 1,
     ("video.md", "python"): 1,  # in plugins/video/test_prompts.py

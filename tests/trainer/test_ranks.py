@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import harness
 from tests.launch import nodes
 from tests.launch.test_guard import alive
+from tests.manual import blocks
 from tests.models import Data, Net
 from tests.support import free_port, harness_cli, pipeline, run_ok, target, wait_until
 from tests.trainer.scripts import STEP, Forked, Python
@@ -207,3 +208,12 @@ def test_a_pipeline_has_the_same_options(tmp_path):
     refused = harness_cli("run", pipeline(tmp_path / "b", trainer=hook, plugins={"mesh": {"fsdp": 2}}))
     assert refused.status == 2
     assert "a communication hook needs DDP" in refused.output
+
+
+@pytest.mark.parametrize("page", ["../README.md", "trainer.md"])
+def test_the_manuals_scripts_run(tmp_path, page):
+    head = "from tests.models import Data, Net\nNet.test_step = Net.validation_step\nmodel, data = Net(), Data()\n"
+    (tmp_path / "train.py").write_text(head + blocks(page, "python")[0])
+    result = Python("train.py", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "", "MASTER_PORT": free_port()}).wait()
+    assert result.status == 0, result.output
+    assert (tmp_path / "runs/a/fit/checkpoints/step-00000020").is_dir()
