@@ -1,5 +1,6 @@
 """Mistakes in a pipeline or its inputs, where they were made, and failures that need no stack."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -10,6 +11,19 @@ MAX_PROBLEMS = 50
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Control characters but for tabs and newlines, marks that reorder text, and the undecodable bytes of file names."""
+
+
+def printable(text: str) -> str:
+    """`text` with whatever a terminal would act on written as an escape, such as `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """The same for a name or a path, which must not pass for several lines."""
+    return printable(text).replace("\n", "\\n")
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,8 @@ class Problem:
     """`file:line`, or the command-line override."""
 
     def __str__(self) -> str:
-        return ": ".join(part for part in (self.where, self.key, self.message) if part)
+        parts = (one_line(self.where or ""), one_line(str(self.key or "")), printable(self.message))
+        return ": ".join(filter(None, parts))
 
 
 class PipelineError(ValueError):

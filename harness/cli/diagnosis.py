@@ -29,7 +29,7 @@ def as_json(diagnosis: Diagnosis) -> str:
 
 
 def _without_repeats(findings: list[Finding]) -> list[Finding]:
-    """Each check's findings together, with one that is fine loop_state for those of all other nodes."""
+    """Each check's findings together, with one that is fine standing for those of all other nodes."""
     shown = []
     for check in dict.fromkeys(finding.check for finding in findings):
         own = [finding for finding in findings if finding.check == check]

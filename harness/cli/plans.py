@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from harness.commands.planning import Plan
 from harness.commands.run.summary import shorten
+from harness.errors import one_line
 from harness.layout import Ranks, format_ranks
 from harness.pipeline import Pipeline, Target
 
 
 def as_text(pipeline: Pipeline, plans: Sequence[Plan]) -> str:
-    size, nodes = plans[0].layout.world_size, pipeline.num_nodes
+    name, size, nodes = one_line(pipeline.name), plans[0].layout.world_size, pipeline.num_nodes
     lines = [
-        f"{pipeline.name}: {_counted(size, 'rank')} on {_counted(nodes, 'node')}, accelerator {pipeline.accelerator}",
+        f"{name}: {_counted(size, 'rank')} on {_counted(nodes, 'node')}, accelerator {pipeline.accelerator}",
         f"run folder: {shorten(pipeline.output_dir)}",
     ]
     for plan in plans:
@@ -24,7 +25,7 @@ def as_text(pipeline: Pipeline, plans: Sequence[Plan]) -> str:
         )
         groups = [(name, _groups(each)) for name, each in plan.layout.items() if name != "world"]
         lines += ["", f"stage {stage.name} ({stage.action})"]
-        lines += [f"  {name:<8} {text}" for name, text in (*rows.items(), *groups) if text]
+        lines += [f"  {name:<8} {one_line(text)}" for name, text in (*rows.items(), *groups) if text]
         lines += [f"  {line}" for line in plan.lines] + [f"  warning: {warning}" for warning in plan.warnings]
     return "\n".join(lines)
 

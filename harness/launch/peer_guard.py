@@ -17,6 +17,7 @@ from torch.distributed import DistError
 from harness.distributed.guard import Guard, waits
 from harness.distributed.guard.board import Alarm, poll_interval
 from harness.distributed.guard.watchdog import TICK, classify
+from harness.errors import printable
 from harness.launch import dumps, postmortem, report
 from harness.launch.peers import Peers
 from harness.launch.rank import Job
@@ -251,5 +252,5 @@ class PeerGuard(Guard):
 
 def _print(text: str) -> None:
     with suppress(OSError, ValueError):
-        sys.stderr.write(f"\n{text}\n")
+        sys.stderr.write(f"\n{printable(text)}\n")
         sys.stderr.flush()

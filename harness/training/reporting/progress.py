@@ -9,6 +9,8 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich import progress
 from rich.console import Console
 
+from harness.errors import one_line
+
 _LIVE_INTERVAL = 0.1
 _PLAIN_INTERVAL = 10.0
 
@@ -93,7 +95,10 @@ class StageProgress(ProgressBar):
         if not self.trainer.predicting:
             values = self.get_metrics(self.trainer, self.trainer.lightning_module)
             values.pop("v_num", None)
-            self._values = "  ".join(f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+            shown = (
+                f"{name} {each:.4g}" if isinstance(each, float) else f"{name} {each}" for name, each in values.items()
+            )
+            self._values = one_line("  ".join(shown))
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=self._done, values=self._values, refresh=True)
         else:
