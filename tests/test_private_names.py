@@ -28,7 +28,7 @@ PRIVATE = {
     f"{LOOPS}:_TrainingEpochLoop": "_batches_that_stepped _broadcast_sigterm_tensor "
     "_on_after_fetch _on_before_fetch _results _should_check_val_fx",
     f"{LOOPS}:_EvaluationLoop": "_combined_loader _evaluation_step _is_sequential _max_batches _results "
-    "_store_dataloader_outputs",
+    "_print_results _store_dataloader_outputs",
     f"{LOOPS}:_PredictionLoop": "_combined_loader _predict_step _store_data_for_prediction_writer",
     f"{LOOPS}.fetchers:_PrefetchDataFetcher": "_start_profiler _stop_profiler",
     f"{CONNECTORS}.checkpoint_connector:_CheckpointConnector": "_loaded_checkpoint",

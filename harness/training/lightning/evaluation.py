@@ -15,6 +15,7 @@ from harness.training.data.loader import EpochStart, Loader
 from harness.training.data.sharded import ShardedLoader
 from harness.training.lightning import metrics
 from harness.training.lightning.results import Results
+from harness.training.reporting import names
 
 if TYPE_CHECKING:
     from harness.training.lightning.trainer import StageTrainer
@@ -52,6 +53,10 @@ class EvaluationLoop(_EvaluationLoop):
 
     trainer: "StageTrainer"
     _results: Results
+
+    @staticmethod
+    def _print_results(results: Any, stage: str) -> None:
+        _EvaluationLoop._print_results(names.as_text(results), stage)
 
     def reset(self) -> None:
         trainer, loaders = self.trainer, loaders_of(self._combined_loader)
