@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -9,7 +10,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from harness.cli import extensions
-from harness.errors import PipelineError
+from harness.errors import PipelineError, one_line, printable
+from harness.launch import streams
 
 app = typer.Typer(
     help="Run YAML pipelines on PyTorch Lightning, from one CPU to many multi-GPU nodes.",
@@ -50,7 +52,8 @@ def plan(
     from harness.commands import planning
 
     checked = planning.read(pipeline, overrides or ())
-    typer.echo((plans.as_json if as_json else plans.as_text)(checked, planning.plan(checked)))
+    planned = planning.plan(checked)
+    typer.echo(plans.as_json(checked, planned) if as_json else printable(plans.as_text(checked, planned)))
 
 
 @app.command()
@@ -78,7 +81,7 @@ def export(
     """Write a run's weights so that they load without this package."""
     from harness.commands.export import export
 
-    typer.echo(f"Wrote {export(run_folder, out, stage, weights, overrides or ())}")
+    typer.echo(one_line(f"Wrote {export(run_folder, out, stage, weights, overrides or ())}"))
 
 
 @app.command()
@@ -98,7 +101,7 @@ def doctor(
         pipeline = None
     found = examine(pipeline, overrides or ())
     if not found.echo:
-        typer.echo(diagnosis.as_json(found) if as_json else diagnosis.as_text(found))
+        typer.echo(diagnosis.as_json(found) if as_json else printable(diagnosis.as_text(found)))
     raise SystemExit(0 if found.ok else 1)
 
 
@@ -107,7 +110,7 @@ def plugins(name: Annotated[str | None, typer.Argument(help="Show this plugin's 
     """List the installed plugins and their hooks."""
     from harness.cli import listing
 
-    typer.echo(listing.one(name) if name else listing.everything())
+    typer.echo(printable(listing.one(name) if name else listing.everything()))
 
 
 @app.command()
@@ -123,11 +126,13 @@ def new_plugin(
 
 def _exit(status: int, report: str) -> NoReturn:
     if report:
-        typer.echo(f"\n{report}" if status != 2 else f"error: {report}", err=True)
+        with streams.outlasting_readers():  # the status must get out even if the report cannot
+            sys.stderr.write(printable(f"\n{report}\n" if status != 2 else f"error: {report}\n"))
     raise SystemExit(status)
 
 
 def main() -> None:
+    streams.open_missing()
     # Lets libraries ask whether CUDA is there without starting it.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:

@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+from harness.errors import printable
+from harness.launch import streams
+
 _LOGGERS = ("harness", "harness_plugins")
 
 
@@ -17,8 +20,9 @@ class _Terminal(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{record.getMessage()}\n")
-        sys.stderr.flush()
+        if sys.stderr is not None:
+            sys.stderr.write(f"{prefix}{printable(record.getMessage())}\n")
+            sys.stderr.flush()
 
 
 @contextmanager
@@ -37,7 +41,8 @@ def to_terminal(quiet: bool, *, speaks: bool = True) -> Iterator[None]:
         logger.setLevel(wanted)
         logger.propagate = False
     try:
-        yield
+        with streams.outlasting_readers():
+            yield
     finally:
         for logger, (level, logger.propagate) in zip(loggers, before, strict=True):
             logger.removeHandler(handler)
@@ -52,6 +57,7 @@ def to_log(path: Path, *, keep_terminal: bool) -> TextIO:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     handlers: list[logging.Handler] = [handler]
     if keep_terminal:
+        streams.outlast_readers()
         sys.stdin = open(0, closefd=False)  # noqa: SIM115 - multiprocessing takes it away, and debuggers need it
         handlers.insert(0, _Terminal())  # first, since the log may be on a file system that hangs
     else:

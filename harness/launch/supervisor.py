@@ -22,7 +22,7 @@ from harness.launch.processes import Processes
 from harness.launch.rank import Job
 from harness.launch.rendezvous import Rendezvous
 from harness.layout import name_ranks
-from harness.training.stopping import STOP_SIGNALS
+from harness.training.stopping import STOP_SIGNALS, heeded
 
 _SHORTEST_PAUSE = 0.002
 _SHORTEST_START = 60.0
@@ -232,7 +232,7 @@ class Supervisor:
         def note(number: int, frame: FrameType | None) -> None:
             self._signals.append(number)
 
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = heeded(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, note) for number in numbers}
         try:
             yield

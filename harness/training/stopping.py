@@ -12,7 +12,12 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from harness.distributed.guard import Tracker
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+def heeded(numbers: Collection[int]) -> list[int]:
+    """`numbers` without SIGHUP if that is ignored, as under `nohup`, which asks for the job to outlive its terminal."""
+    return [each for each in numbers if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
 
 
 class Stopped(SIGTERMException):
@@ -39,7 +44,7 @@ class StopRequest:
     def listen(self, numbers: Collection[int] = STOP_SIGNALS) -> None:
         """Handle these signals from now on."""
         self.listens = True
-        for number in numbers:
+        for number in heeded(numbers):
             signal.signal(number, self._handle)
 
     @contextmanager
