@@ -68,7 +68,8 @@ class SpawnLauncher(_MultiProcessingLauncher):
             if os.getpid() == parent:
                 self.kill(number)
 
-        numbers = (signal.SIGTERM, signal.SIGUSR1) if threading.current_thread() is threading.main_thread() else ()
+        stops = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+        numbers = stops if threading.current_thread() is threading.main_thread() else ()
         self._forwarded = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
         for number in self._forwarded:
             signal.signal(number, forward)
