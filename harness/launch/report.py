@@ -6,7 +6,7 @@ from typing import get_args
 
 from harness.compat.loaders import LOADER_FILE, WORKER_FUNCTION
 from harness.distributed.guard.board import Alarm, Kind, Status
-from harness.distributed.guard.stacks import Line, in_native_thread, is_rank_root, is_users
+from harness.distributed.guard.stacks import Line, in_native_thread, is_rank_root, is_users, users_lines
 from harness.distributed.world import CONNECTING
 from harness.launch.rank import Job
 from harness.layout import name_ranks
@@ -185,9 +185,9 @@ def _where(stack: Sequence[Line]) -> list[str]:
 
 
 def _users(stack: Sequence[Line], prefix: str = "", depth: int = 3) -> list[str]:
-    """The innermost of the user's lines, those of installed libraries only as far as there is room."""
+    """The innermost of the user's lines, those of libraries and bundled plugins only if there is room."""
     lines = [line for line in stack if is_users(line.file)]
-    own = [line for line in lines if "-packages/" not in line.file][-depth:]
+    own = [line for line in users_lines(lines) if "-packages/" not in line.file][-depth:]
     shown = own + [line for line in lines[-1:] if line not in own and (depth > 1 or not own)]
     return [text for line in shown for text in (f"  {prefix}{line}", f"    {line.source}") if text.strip()]
 

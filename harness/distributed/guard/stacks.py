@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+def _folders(packages: Iterable[str]) -> tuple[str, ...]:
+    specs = filter(None, map(find_spec, packages))
+    return tuple(f"{folder}/" for spec in specs for folder in spec.submodule_search_locations or ())
+
+
 _PACKAGES = ("harness", "torch", "lightning", "pytorch_lightning", "lightning_utilities", "torchmetrics", "pluggy")
-_MACHINERY = (
-    "<",
-    *(
-        f"{folder}/"
-        for spec in filter(None, map(find_spec, _PACKAGES))
-        for folder in spec.submodule_search_locations or ()
-    ),
-)
+_MACHINERY = ("<", *_folders(_PACKAGES))
+_BUNDLED = _folders(["harness_plugins"])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _ROOTS: set[tuple[str, str]] = set()
 
@@ -58,17 +58,31 @@ def is_users(file: str) -> bool:
     return not standard and not file.startswith(_MACHINERY)
 
 
+def is_bundled(file: str) -> bool:
+    """Whether `file` is of a plugin that comes with this package. Its lines are shown only for want of the user's."""
+    return file.startswith(_BUNDLED)
+
+
+def users_lines(lines: Iterable[Line]) -> list[Line]:
+    """The user's among `lines`, or else those of bundled plugins, as when a pipeline runs only these."""
+    lines = [line for line in lines if is_users(line.file)]
+    return [line for line in lines if not is_bundled(line.file)] or lines
+
+
 def _line(frame: FrameType, number: int) -> Line:
     return Line(frame.f_code.co_filename, number, frame.f_code.co_name)
 
 
 def call_site(frame: FrameType | None) -> Line | None:
-    """The innermost line of the user's at or above `frame`."""
+    """The innermost line of the user's at or above `frame`, or else of a bundled plugin."""
+    bundled = None
     while frame is not None and (frame.f_code.co_filename, frame.f_code.co_name) not in _ROOTS:
-        if is_users(frame.f_code.co_filename):
+        if is_bundled(frame.f_code.co_filename):
+            bundled = bundled or _line(frame, frame.f_lineno)
+        elif is_users(frame.f_code.co_filename):
             return _line(frame, frame.f_lineno)
         frame = frame.f_back
-    return None
+    return bundled
 
 
 def stack(frame: FrameType) -> list[Line]:
