@@ -161,7 +161,7 @@ class Guard(Tracker):
         self._idle += TICK
         if before < limit <= self._idle:
             stack = self._waits.stack()
-            where = [line for line in stack if stacks.is_users(line.file)] or stack
+            where = stacks.users_lines(stack) or stack
             message = "No progress for %g s (%s), though no rank waits for another. Rank %d stands at %s."
             log.warning(message, limit, self.activity, self.rank, where[-1])
 
