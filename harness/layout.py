@@ -1,5 +1,6 @@
 """Ranks to named groups, in plain arithmetic."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -64,6 +65,12 @@ class Layout(Mapping[str, tuple[Ranks, ...]]):
     def members(self, name: str, rank: int) -> Ranks | None:
         """The ranks that are in `name` together with `rank`, or `None` if `name` leaves it out."""
         return next((group for group in self[name] if rank in group), None)
+
+    def __deepcopy__(self, memo: object) -> "Layout":
+        """Places and groups cannot change, and copying them rank by rank would take most of a large job's plan."""
+        copied = copy.copy(self)
+        copied._groups = dict(self._groups)
+        return copied
 
     def __getitem__(self, name: str) -> tuple[Ranks, ...]:
         return self._groups[name]

@@ -18,6 +18,7 @@ from lightning.fabric.plugins.environments import (
 )
 
 from harness.errors import PipelineError
+from harness.launch.limits import refuse_crowding
 from harness.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,8 @@ def detect(pipeline: Pipeline) -> Cluster:
     devices, num_nodes = count_devices(pipeline), pipeline.num_nodes
     external = _external()
     _check_gpus(pipeline, devices, one_rank=external is not None)
+    if external is None:
+        refuse_crowding(devices)
     if external is None and num_nodes == 1:
         return _alone(devices)
     if not (port := os.environ.get("MASTER_PORT", "1")).isdecimal() or not 0 < int(port) < 2**16:

@@ -24,7 +24,7 @@ from harness.pipeline.document.sections import descend
 from harness.pipeline.document.sources import Documents
 from harness.pipeline.imports import import_object
 from harness.pipeline.projects import enter_project
-from harness.pipeline.stages import GuardSettings, Pipeline
+from harness.pipeline.stages import GuardSettings, Pipeline, located
 from harness.pipeline.staging import (
     START_KEYS,
     TOP_KEYS,
@@ -36,6 +36,8 @@ from harness.pipeline.staging import (
 )
 from harness.pipeline.weights import anchored, with_anchored_start
 from harness.pipeline.writer import write
+
+MAX_TIMEOUT = 10**9
 
 
 def load(
@@ -176,7 +178,7 @@ def _run_settings(root: Map, converter: Converter, report: ProblemList) -> dict[
     def setting(key: str, annotation: Any, default: Any = None) -> Any:
         return report.attempt(converter.optional, descend(root, tuple(key.split("."))), annotation, key, default)
 
-    return {
+    run = {
         "name": setting("name", str),
         "output_dir": report.attempt(converter.value, root.entries["output_dir"], Path, "output_dir"),
         "accelerator": setting("trainer.accelerator", trainer.Accelerator, "auto"),
@@ -184,6 +186,15 @@ def _run_settings(root: Map, converter: Converter, report: ProblemList) -> dict[
         "num_nodes": setting("trainer.num_nodes", PositiveInt, 1),
         "guard": report.attempt(settings_group, converter, root.entries.get("guard"), GuardSettings, "guard"),
     }
+    try:
+        trainer.refuse_absurd_size(run["devices"], run["num_nodes"])
+    except PipelineError as error:
+        report.extend(located(problem, origins_of(root)) for problem in error.problems)
+    for name in ("timeout", "setup_timeout"):
+        if getattr(run["guard"], name, 0) > MAX_TIMEOUT:
+            message = f"is more than torch can wait; use at most {MAX_TIMEOUT:,} seconds, which is thirty years"
+            report.add(located(Problem(message, f"guard.{name}"), origins_of(root)))
+    return run
 
 
 def _for_the_record(root: Map, instances: Collection[str]) -> Map:

@@ -34,7 +34,7 @@ def settings_of(stage: Stage, secret: Collection[str]) -> dict[str, Any]:
         "lr_scheduler": _json(stage.lr_scheduler),
     }
     flat = _flat({key: value for key, value in sections.items() if value not in (None, {})}, "")
-    return {key: _hashed(value) if _touches(key, secret) else value for key, value in flat}
+    return {key: hashed(value) if _touches(key, secret) else value for key, value in flat}
 
 
 def same_setting(stored: Any, current: Any) -> bool:
@@ -74,7 +74,8 @@ def _touches(key: str, secret: Collection[str]) -> bool:
     return any(own[: len(other)] == other[: len(own)] for other in others)
 
 
-def _hashed(value: Any) -> str:
+def hashed(value: Any) -> str:
+    """What is recorded in place of a value from the environment."""
     return "sha256:" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 

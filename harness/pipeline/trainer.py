@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from harness.errors import Problem, ProblemList
+from harness.errors import PipelineError, Problem, ProblemList
 from harness.pipeline.arguments.annotations import alternatives
 from harness.pipeline.arguments.classes import check_class, named_class
 from harness.pipeline.arguments.conversion import Converter
@@ -30,6 +30,8 @@ from harness.pipeline.document.nodes import (
 from harness.pipeline.document.scalars import as_int
 from harness.pipeline.document.sections import flattened, names_class
 
+MAX_DEVICES = 2**12
+MAX_RANKS = 2**17
 RUN_KEYS = ("accelerator", "devices", "num_nodes")
 STRATEGIES: dict[str, dict[str, bool]] = {
     "auto": {},
@@ -146,6 +148,19 @@ def devices(node: Node | None, converter: Converter) -> int | tuple[int, ...] | 
     if (count := as_int(text)) is None or count < 1:
         raise node.error(f"expected a count from 1, a list of GPU indices or `auto`, not {describe(node)}", key)
     return count
+
+
+def refuse_absurd_size(devices: object, num_nodes: object) -> None:
+    """Before anything is made for each rank, which for a slip such as `num_nodes: 1e9` would take all memory."""
+    count = len(devices) if isinstance(devices, tuple | list) else as_int(str(devices))
+    on_a_node = max(count or 1, 1)
+    nodes = num_nodes if isinstance(num_nodes, int) else 1
+    if on_a_node > MAX_DEVICES:
+        message = f"{on_a_node:,} ranks on a node are more than the {MAX_DEVICES:,} that one can have; use fewer"
+        raise PipelineError(message, key="trainer.devices")
+    if on_a_node * nodes > MAX_RANKS:
+        size = f"{nodes:,} nodes of {on_a_node:,} rank(s)"
+        raise PipelineError(f"{size} are more than the {MAX_RANKS:,} ranks of a job; use fewer", "trainer.num_nodes")
 
 
 def _ddp_options(node: Node, converter: Converter) -> dict[str, Any]:

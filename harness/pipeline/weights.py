@@ -19,6 +19,7 @@ from harness.pipeline.document.nodes import (
     require_value,
     text_of,
 )
+from harness.pipeline.document.scalars import is_url
 from harness.pipeline.document.sources import absolute
 from harness.pipeline.stages import Weights
 
@@ -27,7 +28,7 @@ def anchored(node: Node) -> Node:
     """A path made absolute. Anything else is left for the checks to refuse."""
     if not isinstance(node, Scalar) or not isinstance(node.value, str | PurePath) or not (text := str(node.value)):
         return replace(node, typed=None)
-    if is_null(node) or text == MISSING or "\0" in text or "://" in text:
+    if is_null(node) or text == MISSING or "\0" in text or "://" in text or is_url(text):
         return node
     pieces = node.pieces
     if pieces and not text.startswith(("/", "~")):
@@ -88,7 +89,8 @@ def _source(node: Node, submodule: str, earlier: Collection[str], stages: Collec
         return Weights(submodule, Path(source), pick)
     if source in stages:
         raise node.error(f"the stage {source!r} has not run by then; name an earlier stage, or reorder them", key)
-    if not source or "://" in source:
-        raise node.error(f"expected an earlier stage or a local path, not {describe(node)}", key)
+    if not source or "://" in source or is_url(source):
+        remedy = "; download the file, or mount its storage" if source else ""
+        raise node.error(f"expected an earlier stage or a local path, not {describe(node)}{remedy}", key)
     remedy = suggest(source, earlier) if earlier else "give the path of a run folder or a checkpoint"
     raise node.error(f"{describe(node)} is neither an earlier stage nor a file; {remedy}", key)

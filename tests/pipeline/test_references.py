@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 import harness
 from harness import errors, hookspecs
 from harness.discovery import find_plugin
-from harness.pipeline import CheckpointSettings, GuardSettings, bundled, staging
+from harness.pipeline import CheckpointSettings, GuardSettings, bundled, loader, staging, trainer
 from harness.pipeline.arguments.annotations import alternatives, choices, is_group, kind
 from harness.pipeline.arguments.signatures import signature
 from harness.pipeline.document import interpolation, nodes, reader, sources
@@ -133,6 +133,7 @@ def test_the_limits_of_a_pipeline():
     assert [int(number.replace(",", "")) for number in stated] == [
         *(reader.MAX_BYTES, sources.MAX_FILES, nodes.MAX_DEPTH, nodes.MAX_VALUES, nodes.MAX_CHARACTERS),
         *(interpolation.MAX_CHAIN, staging.MAX_STAGES, staging.MAX_VALUES_IN_STAGES, errors.MAX_PROBLEMS),
+        *(trainer.MAX_DEVICES, trainer.MAX_RANKS, loader.MAX_TIMEOUT),
     ]
 
 

@@ -28,7 +28,7 @@ from harness.pipeline.document.nodes import (
     require_value,
     text_of,
 )
-from harness.pipeline.document.scalars import Plain, as_number, guess
+from harness.pipeline.document.scalars import Plain, as_number, guess, is_url
 from harness.pipeline.document.sections import CLASS_KEYS, flattened, names_class, unknown_key
 from harness.pipeline.imports import import_object, import_path
 
@@ -182,6 +182,11 @@ class Converter:
 
     def _as(self, node: Node, member: Any, key: str, default: Any, members: list[Any]) -> Any:
         if isinstance(node, Scalar):
+            if hints.is_path(member) and (is_url(node.value) or "://" in str(node.value)):
+                if str in members or Any in members:
+                    raise _MismatchError
+                remedy = "use a local path, or mount that storage and name the mount"
+                raise node.error(f"{describe(node)} is a URL, which would be taken for a folder; {remedy}", key)
             if isinstance(node.value, str):
                 return self._from_text(node, node.value, member, key, members)
             return _from_object(node.value, member)

@@ -33,6 +33,11 @@ def as_typed(value: object) -> object:
     return value
 
 
+def is_url(path: object) -> bool:
+    """Whether a path is a URL, even after `Path` has dropped one of the two slashes."""
+    return bool(re.match(r"[A-Za-z][\w+.:-]+:/", str(path)))
+
+
 def as_bool(text: str) -> bool | None:
     if text.lower() in ("true", "yes", "on", "1"):
         return True

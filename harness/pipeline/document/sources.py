@@ -9,6 +9,7 @@ from typing import Any
 from harness.errors import PipelineError, ProblemList, near_match
 from harness.pipeline.document.nodes import Map, Node, Scalar, Seq, describe, from_python, is_null, text_of
 from harness.pipeline.document.reader import Document, read_file
+from harness.pipeline.document.scalars import is_url
 
 MAX_FILES = 100
 
@@ -56,6 +57,8 @@ class Documents:
             return path
         if name in self._bundled:
             return self._bundled[name]
+        if is_url(name):
+            raise PipelineError(f"{name} is a URL, and a pipeline must be a local file; download it")
         if os.path.isdir(path):  # noqa: PTH112
             raise PipelineError(f"{_label(path)} is a folder; name a YAML file, like {_label(path / 'pipeline.yaml')}")
         nearby = [str(Path(name).parent / file.name) for file in path.parent.glob("*.y*ml")]
