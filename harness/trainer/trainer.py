@@ -8,6 +8,7 @@ from typing import Any
 import lightning.pytorch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from harness.pipeline.trainer import refuse_absurd_size
 from harness.trainer.script import Script
 from harness.training.lightning.trainer import StageTrainer, Starter
 
@@ -26,6 +27,7 @@ class Trainer(StageTrainer):
         if isinstance(pipeline, Starter):  # `harness run` has read the pipeline, and passes a stage of it
             super().__init__(pipeline, **arguments)
             return
+        refuse_absurd_size(arguments.get("devices"), arguments.get("num_nodes"))
         script = Script(pipeline)
         output_dir = script.settings.output_dir
         if arguments.get("default_root_dir") is None and output_dir:
