@@ -13,12 +13,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from harness.commands import foresight
 from harness.discovery import find_plugin
 from harness.errors import PipelineError, Problem
 from harness.launch.cluster import count_devices
 from harness.layout import Layout
 from harness.manager import plan_stage
 from harness.pipeline import Pipeline, Stage, load
+from harness.pipeline.document.quoting import escaped
 from harness.trainer.checks import check_sharding
 from harness.training.lightning.quiet import quietly
 
@@ -50,7 +52,7 @@ def read(
     pipeline = loader(source, overrides)
     if not is_trial(pipeline):
         return pipeline
-    apart = f"{pipeline.output_dir}.fast_dev_run"
+    apart = escaped(f"{pipeline.output_dir}.fast_dev_run")
     if isinstance(overrides, Mapping):
         return loader(source, {**overrides, "output_dir": apart})
     return loader(source, [*overrides, f"output_dir={apart}"])
@@ -65,11 +67,12 @@ def plan(pipeline: Pipeline, new_layout: Callable[[], Layout] | None = None) -> 
     """Raises the mistakes of all stages at once. Without `new_layout`, hosts are placeholders."""
     plans, problems = [], list[Problem]()
     for stage in pipeline.stages:
+        problems += pipeline.locate(PipelineError(foresight.problems(pipeline, stage)), stage).problems
         layout = new_layout() if new_layout else Layout.uniform(count_devices(pipeline), pipeline.num_nodes)
         try:
             lines = plan_stage(stage, layout)
             _check_trainer(stage, layout)
-            plans.append(Plan(stage, layout, lines, _crossings(layout)))
+            plans.append(Plan(stage, layout, lines, _crossings(layout) + foresight.doubts(pipeline, stage)))
         except PipelineError as error:
             problems += pipeline.locate(error, stage).problems
     if problems:

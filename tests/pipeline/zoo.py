@@ -92,6 +92,9 @@ class Net(pl.LightningModule):
     ):
         super().__init__()
 
+    def forward(self, batch):
+        return batch
+
 
 class Small(pl.LightningModule):
     def __init__(self, depth: int, lr: float = 0.1):
@@ -126,6 +129,9 @@ def make_net(width: int = 3):
 class Data(pl.LightningDataModule):
     def __init__(self, batch_size: int = 4, root: str = "data"):
         super().__init__()
+
+    def predict_dataloader(self):
+        return []
 
 
 @dataclass

@@ -63,8 +63,8 @@ def _stand_in() -> dict[str, Any]:
     """A pipeline for all that was allocated. Alone on a CPU it takes two ranks, so that there is traffic to check."""
     nodes = clusters.allocated_nodes()
     devices = "auto" if nodes or torch.cuda.device_count() else 2
-    model = {"_target_": "harness.minimal.Classifier"}
-    return {"name": "doctor", "model": model, "trainer": {"devices": devices, "num_nodes": nodes or 1}}
+    model, data = {"_target_": "harness.minimal.Classifier"}, {"_target_": "harness.minimal.Spirals"}
+    return {"name": "doctor", "model": model, "data": data, "trainer": {"devices": devices, "num_nodes": nodes or 1}}
 
 
 def _failed_start(error: Exception) -> Finding:
