@@ -1,4 +1,4 @@
-"""Writing and renaming files so that a kill at any moment loses nothing."""
+"""Reading records, and writing and renaming files so that a kill at any moment loses nothing."""
 
 import json
 import os
@@ -28,9 +28,23 @@ def write_text(path: Path, text: str) -> None:
     partial.replace(path)
 
 
-def set_aside(path: Path, reason: str = "old") -> Path:
-    """Rename `path` to the first free name like `train.old-1`."""
+def read_json(path: Path) -> dict[str, Any] | None:
+    """The mapping in a file, or `None` if the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def free_name(path: Path, reason: str = "old") -> Path:
+    """The first name like `train.old-1` that nothing has, not even a broken link."""
     number = 1
-    while (target := path.with_name(f"{path.name}.{reason}-{number}")).exists():
+    while os.path.lexists(target := path.with_name(f"{path.name}.{reason}-{number}")):
         number += 1
-    return path.rename(target)
+    return target
+
+
+def set_aside(path: Path, reason: str = "old") -> Path:
+    """Rename `path` to its first free name."""
+    return path.rename(free_name(path, reason))

@@ -3,13 +3,16 @@
 import json
 import zlib
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+
+import pydantic
 
 from harness.errors import PipelineError
 from harness.training.files import write_json
 
 FORMAT = 1
+CHECKPOINTS = "checkpoints"
 MANIFEST = "manifest.json"
 STATE = "state.pt"
 TENSORS = "tensors"
@@ -32,6 +35,8 @@ class Manifest:
     """How much of `metrics.jsonl` was written before this checkpoint."""
     files: dict[str, list[int]]
     """The size and CRC-32 of each file."""
+    stage_folder: list[str] = field(default_factory=list)
+    """Where the stage was, as given and with links resolved. Paths in the state are followed from there."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":
@@ -43,12 +48,22 @@ class Manifest:
                 "upgrade lightning-harness"
             )
         try:
-            return cls(**content)
-        except TypeError as error:
-            raise ValueError(error) from error
+            manifest = pydantic.TypeAdapter(cls).validate_python(content)
+        except pydantic.ValidationError:
+            raise ValueError("it is not a manifest") from None
+        if STATE not in manifest.files:
+            raise ValueError(f"it does not list {STATE}")
+        return manifest
 
     def write(self, checkpoint: Path) -> None:
-        write_json(checkpoint / MANIFEST, asdict(self))
+        stage = checkpoint.absolute().parent.parent
+        names = dict.fromkeys([str(stage), str(stage.parent.resolve() / stage.name)])
+        write_json(checkpoint / MANIFEST, asdict(replace(self, stage_folder=list(names))))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is a checkpoint's folder, be it whole or not."""
+    return (path / MANIFEST).is_file() or (path / INDEX).is_file()
 
 
 def is_placeholder(value: object) -> bool:
@@ -56,7 +71,7 @@ def is_placeholder(value: object) -> bool:
 
 
 def path_for(stage_folder: Path, step: int) -> Path:
-    return stage_folder / "checkpoints" / f"step-{step:08d}"
+    return stage_folder / CHECKPOINTS / f"step-{step:08d}"
 
 
 def own_state(checkpoint: Path, rank: int) -> Path:
@@ -65,7 +80,7 @@ def own_state(checkpoint: Path, rank: int) -> Path:
 
 def listed(stage_folder: Path) -> list[Path]:
     """A stage's checkpoints, oldest first. Those that are being written or were set aside have a suffix."""
-    found = [path for path in (stage_folder / "checkpoints").glob("step-*") if path.name[5:].isdecimal()]
+    found = [path for path in (stage_folder / CHECKPOINTS).glob("step-*") if path.name[5:].isdecimal()]
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 

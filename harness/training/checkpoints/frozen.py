@@ -1,6 +1,8 @@
 """Frozen submodules, which checkpoints leave out for as long as nothing changes them."""
 
+import zlib
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +12,47 @@ from harness.distributed.group import Group
 from harness.training import tensors
 from harness.training.state import Samples
 
+_CHUNK = 2**22
+_CASTS = {
+    torch.float64: (torch.float64, torch.float32, torch.bfloat16, torch.float16),
+    torch.float32: (torch.float32, torch.bfloat16, torch.float16),
+}
+"""The types in which the same weights may be met again, the most precise first."""
 
-def sample(tensor: Tensor) -> list[float]:
+
+def sample(tensor: Tensor, *, exact: bool = True) -> Any:
+    """What a tensor is recognised by: a few of its `values`, and if `exact` the `checksums` of all, by type.
+
+    The first release stored the list of values alone.
+    """
     flat = tensor.detach().flatten()
-    return flat[:: max(len(flat) // 8, 1)][:8].float().tolist()
+    values = flat[:: max(len(flat) // 8, 1)][:8].float().tolist()
+    types = _CASTS.get(flat.dtype, (flat.dtype,)) if exact else ()
+    return {"values": values, "checksums": {str(dtype): _crc(flat, dtype) for dtype in types}}
 
 
-def alike(first: list[float], second: list[float]) -> bool:
-    """Whether two samples agree to within what a cast to 16 bits changes."""
-    return len(first) == len(second) and torch.allclose(torch.tensor(first), torch.tensor(second), rtol=0.01, atol=1e-6)
+def _crc(flat: Tensor, dtype: torch.dtype) -> int:
+    checksum = 0
+    for chunk in flat.split(_CHUNK) if len(flat) else ():
+        checksum = zlib.crc32(chunk.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def is_exact(known: Any) -> bool:
+    return isinstance(known, dict) and bool(known["checksums"])
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Whether two samples are of the same values, bit for bit in the most precise type that both have.
+
+    Where there is none, their few values must agree to within what a cast to 16 bits changes.
+    """
+    first, second = (each if isinstance(each, dict) else {"values": each, "checksums": {}} for each in (first, second))
+    for dtype, checksum in first["checksums"].items():
+        if dtype in second["checksums"]:
+            return bool(checksum == second["checksums"][dtype])
+    ours, theirs = torch.tensor(first["values"]), torch.tensor(second["values"])
+    return len(ours) == len(theirs) and torch.allclose(ours, theirs, rtol=0.01, atol=1e-6)
 
 
 def names(module: nn.Module) -> set[str]:
@@ -32,13 +66,20 @@ def names(module: nn.Module) -> set[str]:
     return {name for name, parameter in tensors.parameters(module).items() if id(parameter) in frozen}
 
 
-def sample_parameters(module: nn.Module) -> Samples:
-    """For the floating-point parameters whose values this rank holds whole."""
-    return {name: sample(each) for name, each in tensors.parameters(module).items() if _can_be_sampled(each)}
+def sample_parameters(module: nn.Module, but: Collection[str] = ()) -> Samples:
+    """For the floating-point parameters whose values this rank holds whole. Only frozen ones are read in full."""
+    named = {name: each for name, each in tensors.parameters(module).items() if name not in but}
+    whole = {name: each for name, each in named.items() if not isinstance(each, DTensor)}
+    return {name: sample(each, exact=not each.requires_grad) for name, each in whole.items() if has_values(each)}
 
 
-def _can_be_sampled(parameter: nn.Parameter) -> bool:
-    if isinstance(parameter, DTensor) or nn.parameter.is_lazy(parameter) or parameter.is_meta:
+def sample_exactly(parameter: Tensor) -> Any:
+    """Collective if the parameter is sharded."""
+    return sample(parameter.full_tensor() if isinstance(parameter, DTensor) else parameter)
+
+
+def has_values(parameter: nn.Parameter) -> bool:
+    if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         return False
     return parameter.is_floating_point() and parameter.layout == torch.strided
 

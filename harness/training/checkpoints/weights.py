@@ -1,6 +1,5 @@
 """`weights_from`: weights alone, from a stage, a run folder, or a file."""
 
-import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +13,13 @@ from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.pipeline import Weights
 from harness.training import tensors
-from harness.training.checkpoints import fetching, folder, frozen, reading
+from harness.training.checkpoints import fetching, folder, frozen, reading, relocation, sources
+from harness.training.checkpoints.best import NoSuchPick, best_file
+from harness.training.checkpoints.sources import KEY, locate, trained_stages
 from harness.training.state import Samples
 
-KEY = "weights_from"
-STAGE_RECORD = "stage.json"
+__all__ = ["Loaded", "Reader", "check_left_out", "load_into", "locate", "trained_stages"]
+
 _ALONE = Group([0], 0)
 
 
@@ -29,6 +30,8 @@ class Loaded:
     tensors: dict[str, Any]
     left_out: Samples
     """Frozen parameters that the source does not hold."""
+    origins: tuple[str, ...] = ()
+    """The sources of the source's own stage, in which those were looked for."""
 
 
 def _strip(values: Mapping[str, Any], prefix: str, only: Collection[str] | None = None) -> dict[str, Any]:
@@ -39,26 +42,6 @@ def _strip(values: Mapping[str, Any], prefix: str, only: Collection[str] | None 
 
 def _prefix(submodule: str) -> str:
     return f"{submodule}." if submodule else ""
-
-
-def trained_stages(run_folder: Path) -> list[Path]:
-    """The folders of a run's stages that have a checkpoint, in their order. A renamed stage follows its old self."""
-    records = [each for each in run_folder.glob(f"*/{STAGE_RECORD}") if ".old-" not in each.parent.name]
-    records.sort(key=lambda record: (json.loads(record.read_text())["number"], record.stat().st_mtime_ns))
-    return [record.parent for record in records if folder.listed(record.parent)]
-
-
-def locate(source: str | Path, run_folder: Path) -> Path:
-    """The file or checkpoint that a stage's name or a path stands for."""
-    path = run_folder / source
-    if path.is_file() or (path / folder.MANIFEST).is_file():
-        return path
-    if not path.exists():
-        raise PipelineError(f"{path} does not exist; name an earlier stage, a run folder, or a file of weights", KEY)
-    found = [checkpoint for stage in (path, *trained_stages(path)) for checkpoint in folder.listed(stage)]
-    if not found:
-        raise PipelineError(f"{path} holds no checkpoint; name a stage or run that has trained, or a file", KEY)
-    return found[-1]
 
 
 @dataclass(frozen=True)
@@ -77,7 +60,7 @@ class Reader:
         path = self.ranks.broadcast_object(path, group_src=0)  # nodes may not yet see the same newest checkpoint
         state = self._open(path, pick)
         if pick == "best":
-            return self.read(_best(path, state.get("callbacks", {})), "last", submodule, only)
+            return self.read(self._best(path, state), "last", submodule, only)
         weights = _pick(path, state, pick)
         left_out = {} if path.is_file() else state["harness"]["frozen"]
         has_submodule = any(key.startswith(_prefix(submodule)) for key in (*weights, *left_out))
@@ -94,16 +77,17 @@ class Reader:
     def apply(
         self,
         module: nn.Module,
-        sources: Iterable[Weights],
+        origins: Iterable[Weights],
         run_folder: Path,
         samples: Samples,
         only: Collection[str] | None = None,
     ) -> Samples:
-        """Load `sources` into `module`: all of their weights, or `only` those of these names.
+        """Load `origins` into `module`: all of their weights, or `only` those of these names.
 
-        `samples` are of the module's parameters before. Returns them as they are afterwards.
+        `samples` are of the module's parameters before. Returns them as they are afterwards. If `only` holds samples
+        too, it takes just the weights that match those, from whichever checkpoint of a source still has them.
         """
-        for each in sources:
+        for each in origins:
             try:
                 target = module.get_submodule(each.submodule)
             except AttributeError:
@@ -114,14 +98,31 @@ class Reader:
             if wanted is not None and not wanted:
                 continue
             path = locate(each.source, run_folder)
-            loaded = self.read(path, each.pick, each.submodule, wanted)
+            if isinstance(only, Mapping):
+                known = _strip(only, prefix)
+                loaded = Loaded(self._recover([each.source], run_folder, each.pick, each.submodule, known), {})
+            else:
+                loaded = self.read(path, each.pick, each.submodule, wanted)
             load_into(target, loaded, path, _strip(samples, prefix), partly=only is not None)
             # A sharded parameter can be sampled only in the source, and a tied one only in the module.
             in_source = {
-                prefix + key: frozen.sample(value) for key, value in loaded.tensors.items() if prefix + key in samples
+                prefix + key: frozen.sample(value, exact=frozen.is_exact(samples[prefix + key]))
+                for key, value in loaded.tensors.items()
+                if prefix + key in samples
             }
-            samples = samples | in_source | frozen.sample_parameters(module)
+            samples = samples | in_source | frozen.sample_parameters(module, but=in_source)
         return samples
+
+    def check(self, path: Path, pick: str) -> None:
+        """Refuse a source that cannot be opened or has no such weights, without reading its tensors."""
+        state = self._open(path, pick)
+        if pick == "best":
+            self._best(path, state)
+        else:
+            _pick(path, state, pick)
+
+    def _best(self, path: Path, state: dict[str, Any]) -> Path:
+        return best_file(path, state, lambda file: self._open(file, "last"))
 
     def _open(self, path: Path, pick: str) -> dict[str, Any]:
         """What a source holds, before its tensors are read: a file is mapped, and a checkpoint has placeholders."""
@@ -141,24 +142,42 @@ class Reader:
         problem = folder.damage(path, only=(folder.STATE, folder.INDEX)) if self.ranks.rank == 0 else None
         if problem := self.ranks.broadcast_object(problem, group_src=0):
             raise _damaged(path, problem)
-        return reading.read_state(path, self.allow_pickle, needed=needed)
+        return relocation.follow(reading.read_state(path, self.allow_pickle, needed=needed), path)
 
-    def _with_frozen(self, loaded: Loaded, prefix: str, path: Path, sources: list[tuple[str, str, str]]) -> Loaded:
+    def _with_frozen(self, loaded: Loaded, prefix: str, path: Path, origins: list[tuple[str, str, str]]) -> Loaded:
         """Fetch what the checkpoint left out from where its stage got it. The keys of `loaded` lack `prefix`."""
-        found = {}
+        found: dict[str, Any] = {}
         left_out = {prefix + key: values for key, values in loaded.left_out.items()}
-        for submodule, source, pick in reversed(sources):
+        stage = path.parent.parent
+        for submodule, source, pick in reversed(origins):
             if wanted := _strip(left_out, _prefix(submodule)):
-                origin = self.read(locate(source, path.parents[2]), pick, submodule, wanted).tensors
-                for key, tensor in origin.items():
-                    if frozen.alike(frozen.sample(tensor), wanted[key]):
-                        found[_prefix(submodule) + key] = tensor
-                        del left_out[_prefix(submodule) + key]
-        return Loaded(loaded.tensors | _strip(found, prefix), _strip(left_out, prefix))
+                places: list[str | Path] = [source, *sources.last_named(stage, submodule)]
+                for key, tensor in self._recover(places, stage.parent, pick, submodule, wanted).items():
+                    found[_prefix(submodule) + key] = tensor
+                    del left_out[_prefix(submodule) + key]
+        named = tuple(source for _, source, _ in origins)
+        return Loaded(loaded.tensors | _strip(found, prefix), _strip(left_out, prefix), named)
+
+    def _recover(
+        self, places: Iterable[str | Path], run_folder: Path, pick: str, submodule: str, wanted: Samples
+    ) -> dict[str, Tensor]:
+        """Those of the `wanted` frozen weights that one of `places` still holds, with just the values they had."""
+        versions = [each for place in places for each in sources.versions(place, run_folder)]
+        found: dict[str, Tensor] = {}
+        for version in self.ranks.broadcast_object(list(dict.fromkeys(versions)), group_src=0):
+            try:
+                held = self.read(version, pick, submodule, wanted.keys() - found.keys()).tensors
+            except NoSuchPick:  # an early checkpoint may have no best weights yet, nor an average
+                continue
+            found |= {key: each for key, each in held.items() if frozen.alike(frozen.sample(each), wanted[key])}
+            if len(found) == len(wanted):
+                break
+        return found
 
 
 def _damaged(path: Path, problem: str) -> PipelineError:
-    return PipelineError(f"{path} is damaged: {problem}; name the checkpoint before it, or continue its stage", KEY)
+    remedy = "run its pipeline again, which goes back to the checkpoint before it, or name that one"
+    return PipelineError(f"{path} is damaged: {problem}; {remedy}", KEY)
 
 
 def _pick(path: Path, state: dict[str, Any], pick: str) -> dict[str, Any]:
@@ -168,25 +187,18 @@ def _pick(path: Path, state: dict[str, Any], pick: str) -> dict[str, Any]:
     callbacks = state.get("callbacks", {})
     offered = [name for name, each in callbacks.items() if isinstance(each, dict) and "weights" in each]
     if pick not in offered:
-        raise PipelineError(f"{path} has no {pick!r} weights; use {', '.join(['last', 'best', *offered])}", KEY)
+        raise NoSuchPick(f"{path} has no {pick!r} weights; use {', '.join(['last', 'best', *offered])}", KEY)
     return {**weights, **callbacks[pick]["weights"]}
-
-
-def _best(path: Path, callbacks: Mapping[str, Any]) -> Path:
-    for state in callbacks.values():
-        if isinstance(state, dict) and state.get("monitor") and state.get("best_model_path"):
-            best = Path(state["best_model_path"])
-            for candidate in (best, path.parent / best.name):  # the run folder may have moved
-                if candidate.is_file():
-                    return candidate
-            raise PipelineError(f"the best checkpoint, {best}, is gone; use the last weights instead", KEY)
-    raise PipelineError(f"{path} names no best weights; train with a ModelCheckpoint that has a `monitor`", KEY)
 
 
 def load_into(module: nn.Module, loaded: Loaded, path: Path, samples: Samples, *, partly: bool = False) -> None:
     """Refuse weights that do not fit `module`, and load them otherwise. `samples` are of its parameters."""
     _check_fit(module.state_dict(), loaded, path, strict=not partly and getattr(module, "strict_loading", True))
-    check_left_out(loaded.left_out, samples, path)
+    # A parameter that is frozen there may be trainable here, and then it has only been sampled roughly so far.
+    named = tensors.parameters(module)
+    rough = [key for key in loaded.left_out if key in named and not frozen.is_exact(samples.get(key))]
+    samples = samples | {key: frozen.sample_exactly(named[key]) for key in rough if frozen.has_values(named[key])}
+    check_left_out(loaded.left_out, samples, path, loaded.origins)
     module.load_state_dict(tensors.shard_by_name(loaded.tensors, module), strict=False)
 
 
@@ -209,12 +221,14 @@ def _check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bo
         )
 
 
-def check_left_out(left_out: Samples, own: Samples, path: Path) -> None:
+def check_left_out(left_out: Samples, own: Samples, path: Path, origins: Collection[str] = ()) -> None:
     """Refuse a model whose values are not those that the checkpoint at `path` left out for being frozen."""
     if other := [key for key, values in left_out.items() if key in own and not frozen.alike(own[key], values)]:
+        named = f" ({', '.join(origins)})" if origins else ""
         raise PipelineError(
             f"{path} leaves out the frozen {_some(other)}, and this model has other values for them; build it as that "
-            "stage did (the same seed and pretrained files), or train with `checkpoint.save_frozen: true`",
+            f"stage did (the same seed and pretrained files), and bring back what its `weights_from`{named} held then, "
+            "if it has any; or train with `checkpoint.save_frozen: true`",
             KEY,
         )
 
