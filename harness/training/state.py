@@ -2,8 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
-Samples = dict[str, list[float]]
-"""A few values of each parameter, by which a reader tells whether it holds the same one."""
+Samples = dict[str, Any]
+"""What `frozen.sample` gives for each parameter, by which a reader tells whether it holds the same one."""
 
 
 class DataPosition(TypedDict, total=False):

@@ -12,7 +12,7 @@ from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
 from harness.training import tensors
-from harness.training.checkpoints import folder, reading, weights
+from harness.training.checkpoints import folder, reading, relocation, weights
 from harness.training.checkpoints.checkpointer import replicas_of, stop_settings
 from harness.training.context import Context
 from harness.training.files import set_aside
@@ -102,6 +102,7 @@ class Restorer:
             weights.check_left_out(left_out, self.load_weights_from(module, samples, only=left_out), path)
         state = reading.fill(path, state, tensors.parameters(module))
         state["state_dict"].update({key: value for key, value in module.state_dict().items() if key in left_out})
+        relocation.follow(state | {"harness": saved}, path, trainer.checkpoint_callbacks)
         trainer.checkpoint_connector.load(state, path)
         return left_out
 
