@@ -1,8 +1,8 @@
 """Writing a run's weights so that they load without this package."""
 
 import contextlib
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,32 @@ from harness.launch.cluster import count_devices
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Pipeline, Stage
-from harness.records.run_folder import PIPELINE, RUN_RECORD, announce, is_of_a_script
-from harness.records.schedule import StageRecord
+from harness.pipeline.document.scalars import is_url
+from harness.records.ownership import PIPELINE
+from harness.records.run_folder import announce, holds_a_run, is_of_a_script, read, recorded_folder
+from harness.records.stage_record import StageRecord
 from harness.trainer.supervised import build_model
-from harness.training.checkpoints import frozen, weights
+from harness.training.checkpoints import frozen, sources, weights
 from harness.training.context import Context
+from harness.training.moves import Move, map_paths
 from harness.training.prepare import transform
 
 
 def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overrides: Sequence[str]) -> Path:
-    if not (run_folder / RUN_RECORD).is_file():
+    for path in (run_folder, out):
+        if is_url(path):
+            raise PipelineError(f"{path} is a URL, and export takes local paths; copy the files yourself")
+    if not holds_a_run(run_folder):
         raise PipelineError(f"{run_folder} is no run folder; name the one that holds pipeline.yaml and the stages")
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise PipelineError(f"{out} exists; remove it, or name another")
-    record = json.loads((run_folder / RUN_RECORD).read_text())
     if is_of_a_script(run_folder):
         return _export_weights_alone(run_folder, out, stage_name, pick)
-    pipeline, stage = _choose(run_folder, stage_name, overrides, list(map(Path, record["import_paths"])))
+    import_paths, started_in = _surroundings(run_folder)
+    pipeline, stage = _choose(run_folder, stage_name, overrides, import_paths)
+    # The pipeline names the run's own files by the place where it ran, which may be another run's by now.
+    move = Move.of(pipeline.output_dir, run_folder.absolute())
+    stage = replace(stage, model=map_paths(stage.model, move.find), plugins=map_paths(dict(stage.plugins), move.find))
     path = weights.locate(stage.name, run_folder.resolve())
     loaded = weights.Reader(stage.checkpoint.allow_pickle).read(path, pick)
     plugins = build_plugins(stage.plugins)
@@ -41,9 +50,7 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
         return _write(loaded.tensors, out)
     out, stage_folder = out.absolute(), run_folder.absolute() / stage.name
     _refuse_missing_transforms(stage, stage_folder)
-    started_in = Path(record["working_directory"])
-    working_directory = contextlib.chdir(started_in if started_in.is_dir() else ".")
-    with planning.locating(pipeline, stage), announce(run_folder), working_directory:
+    with planning.locating(pipeline, stage), announce(run_folder), contextlib.chdir(started_in):
         model = build_model(stage)
         model.configure_model()
         if hooks.implementers("harness_transform_model"):
@@ -55,9 +62,24 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     return written or _write(model.state_dict(), out)
 
 
+def _surroundings(run_folder: Path) -> tuple[list[Path], Path]:
+    """The folders that the run imported from and its working directory, which may have moved along with it."""
+    record = read(run_folder)
+    move = Move.of(record.get("folder") or recorded_folder(run_folder / PIPELINE), run_folder.absolute())
+    recorded = [Path(each) for each in record.get("import_paths") or ()]
+    paths = [each for path in recorded for each in (path, move.beside(path)) if each and each.is_dir()]
+    if not recorded or not all(path.is_dir() for path in recorded):
+        paths.append(Path.cwd())
+    started_in = Path(record.get("working_directory") or ".")
+    if not started_in.is_dir():
+        started_in = move.beside(started_in) or Path.cwd()
+    return list(dict.fromkeys(paths)), started_in
+
+
 def _export_weights_alone(run_folder: Path, out: Path, name: str | None, pick: str) -> Path:
     """Only its script can build the model of a `harness.Trainer`."""
-    path = weights.locate(name or _trained(run_folder, name)[-1], run_folder.resolve())
+    _trained(run_folder, name)
+    path = weights.locate(name or ".", run_folder.resolve())
     loaded = weights.Reader(allow_pickle=False).read(path, pick)
     if loaded.left_out:
         raise PipelineError(f"{path} leaves out frozen weights; save the model from its script, after `fit`")
@@ -80,7 +102,7 @@ def _refuse_missing_transforms(stage: Stage, stage_folder: Path) -> None:
 
 def _trained(run_folder: Path, name: str | None) -> list[str]:
     """The names of the stages that have a checkpoint, among which `name` must be."""
-    trained = [stage.name for stage in weights.trained_stages(run_folder)]
+    trained = [stage.name for stage in sources.stages_with_checkpoints(run_folder)]
     if not trained:
         raise PipelineError(f"no stage of {run_folder} has a checkpoint; run it first")
     if name is not None and name not in trained:
@@ -92,13 +114,18 @@ def _choose(
     run_folder: Path, name: str | None, overrides: Sequence[str], import_paths: Sequence[Path]
 ) -> tuple[Pipeline, Stage]:
     trained = _trained(run_folder, name)
-    # The last command may have left the stage out of the run's pipeline, and then its own copy has it.
-    for file in (run_folder / PIPELINE, run_folder / (name or trained[-1]) / PIPELINE):
-        if file.exists():
+
+    def files() -> Iterator[Path]:
+        yield run_folder / PIPELINE
+        # The last command may have left the stage out of the run's pipeline, and then its own copy has it.
+        yield run_folder / (name or sources.trained_stages(run_folder)[-1].name) / PIPELINE
+
+    for file in files():
+        if recorded_folder(file):  # or it is missing or damaged
             pipeline = planning.read(file, overrides, import_paths=import_paths)
             if stages := [stage for stage in pipeline.stages if stage.name in ([name] if name else trained)]:
                 return pipeline, stages[-1]
-    raise PipelineError(f"the pipeline has no stage {name or trained[-1]!r} any more; run it again with that stage")
+    raise PipelineError(f"the pipeline has no stage {file.parent.name!r} any more; run it again with that stage")
 
 
 def _write(state: Mapping[str, Any], out: Path) -> Path:

@@ -2,54 +2,101 @@
 
 import errno
 import fcntl
-import json
 import logging
 import os
 import socket
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Set
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from harness.compat.system import environment
 from harness.errors import PipelineError
 from harness.layout import Place
 from harness.pipeline import GuardSettings, Pipeline
+from harness.records import ownership
+from harness.records.ownership import LOCK, LOGS, PIPELINE, RUN_RECORD, STARTERS, VERSIONS
 from harness.records.packages import versions
 from harness.training import files
+from harness.training.checkpoints.sources import STAGE_RECORD
 
 FORMAT = 1
-RUN_RECORD = "run.json"
-PIPELINE = "pipeline.yaml"
 ENVIRONMENT_VARIABLE = "HARNESS_RUN_FOLDER"
-_STARTERS = ".started-by"
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def claim(folder: Path, fresh: bool, agents: Set[str]) -> Iterator[None]:
+def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None = None) -> Iterator[None]:
     """Hold `folder` for this process; the kernel lets go of it however the process ends.
 
     `agents` are the torchrun agents of this job. A restart repeats the command, `--fresh` included, but must continue.
     """
-    ours = (folder / RUN_RECORD).exists()
-    if not ours and (folder / PIPELINE).exists():
-        raise PipelineError(f"{folder} holds a pipeline.yaml but is no run folder; choose another", key="output_dir")
-    earlier = set((folder / _STARTERS).read_text().splitlines()) if (folder / _STARTERS).exists() else None
-    slurm_job = {f"Slurm job {os.environ['SLURM_JOB_ID']}"} if "SLURM_JOB_ID" in os.environ else set()
-    restarted = _is_restart(earlier, agents, slurm_job)
-    if fresh and ours and restarted:
-        log.info("This job was restarted, so it continues its run in spite of --fresh.")
-    elif fresh and ours:
-        with _lock(folder):
-            log.info("The old run is now %s.", files.set_aside(folder))
+    ours = holds_a_run(folder)
+    for name in (PIPELINE, RUN_RECORD, VERSIONS):
+        if not ours and os.path.exists(folder / name):  # noqa: PTH110 (`Path.exists` raises for a name too long)
+            raise PipelineError(f"{folder} holds a {name} but is no run folder; choose another", key="output_dir")
     with _lock(folder):
+        record = folder / STARTERS
+        earlier = set(record.read_text(errors="replace").splitlines()) if record.exists() else None
+        slurm_job = {f"Slurm job {os.environ['SLURM_JOB_ID']}"} if "SLURM_JOB_ID" in os.environ else set()
+        restarted = _is_restart(earlier, agents, slurm_job)
+        if fresh and ours and restarted:
+            log.info("This job was restarted, so it continues its run in spite of --fresh.")
+        elif fresh and ours:
+            aside, left = ownership.set_run_aside(folder, pipeline)
+            log.info("The old run is now %s.", aside)
+            if left:
+                more = f" and {len(left) - 5} more" if left[5:] else ""
+                log.info("What it did not write stays in %s: %s%s.", folder, ", ".join(left[:5]), more)
         starters = {*agents, *slurm_job, *(earlier if earlier and restarted else ())}
-        files.write_text(folder / _STARTERS, "".join(f"{each}\n" for each in sorted(starters)))
-        yield
+        files.write_text(record, "".join(f"{each}\n" for each in sorted(starters)))
+        with ownership.watching(folder, pipeline):
+            (folder / LOGS).mkdir(exist_ok=True)
+            yield
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Where `run.json` is missing or damaged, the other files of a run tell."""
+    if not os.path.isdir(folder) or not os.access(folder, os.X_OK):  # noqa: PTH112
+        return False
+    record = folder / RUN_RECORD
+    if "attempt" in read(folder) or (record.is_file() and not record.stat().st_size):
+        return True
+    has_stages = any(folder.glob(f"*/{STAGE_RECORD}"))
+    was_claimed = (folder / LOCK).exists() and any((folder / name).exists() for name in (RUN_RECORD, VERSIONS))
+    return has_stages or was_claimed
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """The run's `run.json`, or nothing if that is missing or damaged. The next start writes it anew."""
+    return files.read_json(folder / RUN_RECORD) or {}
+
+
+def is_recorded(folder: Path) -> bool:
+    """Whether the run's records can be read, and are of the place where it is now."""
+    has_pipeline = bool(recorded_folder(folder / PIPELINE))
+    return has_pipeline and read(folder).get("folder") == str(folder) and bool(files.read_json(folder / VERSIONS))
+
+
+def recorded_folder(pipeline_file: Path) -> str | None:
+    """The `output_dir` in a run's copy of its pipeline. The first release left no other trace of its place."""
+    return _read_pipeline(pipeline_file).get("output_dir")
+
+
+def _read_pipeline(file: Path) -> dict[str, Any]:
+    """Its top-level keys, with nothing resolved or imported. There are none if it is missing or damaged."""
+    try:
+        content = YAML(typ="base").load(file)
+    except (OSError, ValueError, YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}
 
 
 def _is_restart(earlier: Set[str] | None, agents: Set[str], slurm_job: Set[str]) -> bool:
@@ -68,8 +115,8 @@ def _is_restart(earlier: Set[str] | None, agents: Set[str], slurm_job: Set[str])
 @contextmanager
 def _lock(folder: Path) -> Iterator[None]:
     try:
-        (folder / "logs").mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("a+")
+        folder.resolve().mkdir(parents=True, exist_ok=True)  # it may be a link to a folder that is yet to be made
+        file = (folder / LOCK).open("a+", errors="replace")
     except OSError as error:
         raise PipelineError(f"cannot write to {folder} ({error.strerror}); choose another", key="output_dir") from None
     with file:
@@ -96,16 +143,20 @@ def announce(folder: Path) -> AbstractContextManager[None]:
 
 def first_start(folder: Path) -> str:
     """The time at which the run in `folder` was first started, in ISO format. For a new run, that is now."""
-    record = json.loads((folder / RUN_RECORD).read_text()) if (folder / RUN_RECORD).exists() else {}
-    return str(record.get("started") or datetime.now().astimezone().isoformat())
+    if (folder / RUN_RECORD).exists() and "attempt" not in read(folder):
+        log.warning("%s is damaged, and is written anew.", folder / RUN_RECORD)
+    with suppress(ValueError):
+        return datetime.fromisoformat(str(read(folder).get("started"))).isoformat()
+    return datetime.now().astimezone().isoformat()
 
 
 def record(pipeline: Pipeline, attempt: str, started: str, **more: object) -> None:
     folder = pipeline.output_dir
     record = {"format": FORMAT, "attempt": attempt, "import_paths": list(map(str, pipeline.import_paths))}
-    files.write_json(folder / RUN_RECORD, record | {"working_directory": str(Path.cwd()), "started": started} | more)
-    files.write_json(folder / "versions.json", versions(pipeline))
-    (folder / PIPELINE).write_text(pipeline.text, encoding="utf-8")
+    record |= {"working_directory": str(Path.cwd()), "folder": str(folder), "started": started}
+    files.write_json(folder / RUN_RECORD, record | more)
+    files.write_json(folder / VERSIONS, versions(pipeline))
+    files.write_text(folder / PIPELINE, pipeline.text)
 
 
 def record_script(pipeline: Pipeline) -> str:
@@ -116,7 +167,11 @@ def record_script(pipeline: Pipeline) -> str:
 
 
 def is_of_a_script(folder: Path) -> bool:
-    return (folder / RUN_RECORD).exists() and bool(json.loads((folder / RUN_RECORD).read_text()).get("script"))
+    if "attempt" in (record := read(folder)):
+        return bool(record.get("script"))
+    # The record is damaged, but a script's pipeline can be told by having no model.
+    copies = (folder / PIPELINE, *folder.glob(f"*/{PIPELINE}"))
+    return not any(_read_pipeline(file).keys() & {"model", "stages"} for file in copies)
 
 
 def sharing_patience(guard: GuardSettings) -> float:
@@ -136,8 +191,7 @@ def is_shared(folder: Path, attempt: str, patience: float) -> bool:
     """Whether this node sees what the first one wrote. A network file system can take a while to show it."""
     deadline = time.monotonic() + patience
     while True:
-        record = folder / RUN_RECORD
-        if record.exists() and json.loads(record.read_text())["attempt"] == attempt:
+        if read(folder).get("attempt") == attempt:
             return True
         if time.monotonic() > deadline:
             return False

@@ -1,102 +1,95 @@
 """What is left to do for a stage, given what its folder holds."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from harness.discovery import hooks_of
 from harness.errors import PipelineError
-from harness.pipeline import Stage, Target
+from harness.pipeline import Stage
 from harness.pipeline.settings import same_setting
-from harness.training.checkpoints import folder, weights
-from harness.training.files import write_json
+from harness.records import stamps
+from harness.records.stage_record import DamagedRecord, StageRecord
+from harness.training.checkpoints import folder, sources
 
-FORMAT = 1
+__all__ = ["Decision", "StageRecord", "judge", "reopen_if_damaged"]
+
 _DEFINING = ("action", "seed", "model", "data", "optimizer", "lr_scheduler", "weights_from", "ckpt_path")
 _LOADER_SETTINGS = ("batch_size", "num_workers", "pin_memory", "prefetch_factor", "persistent_workers")
 _REMEDY = "Change it back to continue, give output_dir=NEW_FOLDER, or add --fresh to set the old run aside."
 
-Verdict = Literal["skip", "run", "replace"]
-"""`run` goes on in the stage's folder; `replace` first sets that aside."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class StageRecord:
-    """A stage's `stage.json`."""
+class Decision:
+    """What becomes of a stage at this start."""
 
-    format: int
-    number: int
-    """The stage's place in its pipeline."""
-    settings: dict[str, Any]
-    data: list[str]
-    """The fingerprints that plugins gave its files."""
-    weights: list[str | None]
-    """A stamp for each source of its weights."""
-    finished: bool = False
-    transforms: dict[str, list[str]] = field(default_factory=dict)
-    """The plugins that change the model, each with those of its settings that may change on a resume."""
-
-    @classmethod
-    def of(cls, stage: Stage, number: int, data: list[str], run_folder: Path) -> "StageRecord":
-        sources = [each.source for each in stage.weights_from] + ([stage.ckpt_path] if stage.ckpt_path else [])
-        settings = json.loads(json.dumps(dict(stage.settings)))
-        stamps = [_stamp(source, run_folder) for source in sources]
-        return cls(FORMAT, number, settings, data, stamps, transforms=_transforms(stage))
-
-    @classmethod
-    def read(cls, stage_folder: Path) -> "StageRecord | None":
-        path = stage_folder / weights.STAGE_RECORD
-        if not path.exists():
-            return None
-        try:
-            return cls(**json.loads(path.read_text()))
-        except (ValueError, TypeError) as error:
-            raise PipelineError(
-                f"{path} is damaged or from a later version ({error}); upgrade lightning-harness, or use --fresh"
-            ) from None
-
-    @property
-    def model(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if key.partition(".")[0] == "model"}
-
-    def write(self, stage_folder: Path, *, finished: bool) -> None:
-        write_json(stage_folder / weights.STAGE_RECORD, asdict(replace(self, finished=finished)))
+    verdict: Literal["skip", "run", "replace"]
+    """`run` goes on in the stage's folder; `replace` first sets that aside."""
+    record: StageRecord
+    """What its `stage.json` is to hold."""
+    warning: str | None = None
 
 
-def _transforms(stage: Stage) -> dict[str, list[str]]:
-    classes = {name: each.cls if isinstance(each, Target) else type(each) for name, each in stage.plugins.items()}
-    return {
-        name: list(getattr(cls, "may_change_on_resume", ()))
-        for name, cls in classes.items()
-        if isinstance(cls, type) and "harness_transform_model" in hooks_of(cls)
-    }
-
-
-def _stamp(source: str | Path, run_folder: Path) -> str | None:
-    try:
-        path = weights.locate(source, run_folder)
-        return f"{path.stat().st_size}-{path.stat().st_mtime_ns}" if path.is_file() else folder.Manifest.read(path).id
-    except (OSError, ValueError):  # said when the weights are needed, which they may not be
-        return None
-
-
-def judge(stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REMEDY) -> Verdict:
+def judge(stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REMEDY) -> Decision:
     """Raises `PipelineError` if the stage's checkpoints do not fit what it has become."""
-    before = StageRecord.read(stage_folder)
-    if before is None:
-        return "run"
-    changed = [key for key in before.settings | now.settings if _has_changed(key, before, now)]
     has_checkpoints = bool(folder.listed(stage_folder))
+    try:
+        before = StageRecord.read(stage_folder)
+    except DamagedRecord:
+        if has_checkpoints:
+            raise
+        return Decision("replace", now, f"The record of stage {stage.name} is damaged, so the stage runs again.")
+    if before is None:
+        unchecked = f"Stage {stage.name} has no record, so its settings cannot be compared with its checkpoints'."
+        return Decision("run", now, unchecked if has_checkpoints else None)
+    before = before.updated(stage, now, stage_folder)
+    changed = [key for key in before.settings | now.settings if _has_changed(key, before, now)]
     if has_checkpoints:
         _refuse_changes(stage, before, now, changed, stage_folder, remedy)
-    sources = zip(stage.weights_from or [None], before.weights, now.weights, strict=False)
-    moved = [source for source, old, new in sources if new is not None and old != new]
-    if has_checkpoints and not before.finished:  # its own checkpoint wins over a file, but not over a stage
-        moved = [source for source in moved if source and isinstance(source.source, str)]
-    if moved or (changed and before.finished and not has_checkpoints):
-        return "replace"
-    return "skip" if before.finished and not changed and not _other_data(before, now) else "run"
+    old, new = before.stamps(), now.stamps()
+    other = [key for key in new if old.get(key) and new[key] and old[key] != new[key]]
+    # A stage's own checkpoint wins over a file or another run, but not over a stage of its own run.
+    outlived = has_checkpoints and not before.finished and not any(_is_a_stage(stage, key, now) for key in other)
+    if (other and not outlived) or (changed and before.finished and not has_checkpoints):
+        return Decision("replace", now)
+    if has_checkpoints or before.finished:  # the record goes on naming the weights that the stage started from
+        first = {key: each for key, each in old.items() if stamps.is_by_content(each) or not new.get(key)}
+        now = replace(now, weights=[first.get(key, each) for key, each in new.items()])
+    if before.finished and not changed and not _other_data(before, now):
+        kept = replace(before, weights=now.weights, picks=now.picks, folder=now.folder)
+        return Decision("skip", kept)
+    if not changed and not other:
+        now = replace(now, result=before.result)
+    warning = f"What `{', '.join(other)}` names has changed since stage {stage.name} began, which goes on without it."
+    return Decision("run", now, warning if other else None)
+
+
+def reopen_if_damaged(stage_folder: Path, record: StageRecord) -> bool:
+    """Have a finished stage train its last steps again if its last checkpoint is lost. This reads all of that one."""
+    checkpoints = folder.listed(stage_folder)
+    if not checkpoints:
+        return False
+    if lost := sources.lost_checkpoint(stage_folder):
+        log.warning("%s is gone, so its stage continues from the checkpoint before it.", lost)
+    elif problem := folder.damage(checkpoints[-1]):
+        if len(checkpoints) == 1:
+            raise PipelineError(
+                f"{checkpoints[0]} is damaged ({problem}), and its stage has no other; restore it, move {stage_folder} "
+                "away to run that stage again, or start anew with --fresh"
+            )
+    else:
+        return False
+    record.write(stage_folder, finished=False)
+    return True
+
+
+def _is_a_stage(stage: Stage, key: str, record: StageRecord) -> bool:
+    """Whether the source at `key` is a stage of the same run, by its name or by its path."""
+    source = StageRecord.sources(stage)[key].source
+    return isinstance(source, str) or (str(source.parent) == record.folder and source.is_dir())
 
 
 def _has_changed(key: str, before: StageRecord, now: StageRecord) -> bool:

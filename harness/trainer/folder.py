@@ -46,9 +46,9 @@ class StageFolder:
         """A run that goes on keeps the seed that it began with, though the script may not draw the same again."""
 
         def decide() -> int:
-            record = schedule.StageRecord.read(self.path)
-            keeps = record is not None and self._seed is None and listed(self.path)
-            return int(record.settings["seed"]) if record and keeps else proposed
+            keeps = self._seed is None and listed(self.path)
+            record = schedule.StageRecord.read(self.path) if keeps else None
+            return int(record.settings["seed"]) if record else proposed
 
         return self._world.decide(decide)
 
@@ -65,7 +65,7 @@ class StageFolder:
     def _claim(self, held: ExitStack) -> str:
         output_dir = self._pipeline.output_dir
         held.enter_context(run_folder.claim(output_dir, fresh=False, agents=set()))
-        if (output_dir / run_folder.RUN_RECORD).exists() and not run_folder.is_of_a_script(output_dir):
+        if run_folder.holds_a_run(output_dir) and not run_folder.is_of_a_script(output_dir):
             raise PipelineError(f"{output_dir} holds a run of `harness run`; choose another", key="output_dir")
         return run_folder.record_script(self._pipeline)
 
@@ -75,7 +75,9 @@ class StageFolder:
         recorded = replace(stage, ckpt_path=None, settings=settings)
         self._record = schedule.StageRecord.of(recorded, number, fingerprints, self._pipeline.output_dir)
         if stage.action == "fit":
-            schedule.judge(recorded, self._record, self.path, _REMEDY)
+            decision = schedule.judge(recorded, self._record, self.path, _REMEDY)
+            if decision.warning:
+                log.warning("%s", decision.warning)
         if stage.ckpt_path and listed(self.path):
             log.warning("%s has checkpoints, so the run continues from those and not from `ckpt_path`.", self.path)
         self.path.mkdir(exist_ok=True)

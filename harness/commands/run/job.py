@@ -17,7 +17,7 @@ from harness.commands import planning
 from harness.commands.run.stages import StageRunner
 from harness.commands.run.summary import summary
 from harness.compat.versions import untested_torch
-from harness.errors import PipelineError, RunError
+from harness.errors import PipelineError, RunError, one_line
 from harness.launch import cluster as clusters
 from harness.launch.output import to_terminal
 from harness.launch.rank import Job
@@ -26,8 +26,9 @@ from harness.launch.supervisor import Outcome, Supervisor
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Pipeline, Stage
-from harness.records import run_folder, schedule
+from harness.records import run_folder, schedule, stage_record
 from harness.records.packages import versions
+from harness.training.checkpoints import weights
 from harness.training.checkpoints.folder import listed
 
 _ANY_TIME = datetime(2000, 1, 1, tzinfo=UTC)
@@ -97,7 +98,7 @@ def launch(
         except DistError as error:
             return Outcome(1, f"The run failed at start-up: a node left, or node 0 cannot be reached ({error})")
         if data is None:
-            outcome, headline = Outcome(0), f"{pipeline.name} is finished; nothing is left to do."
+            outcome, headline = Outcome(0), f"{one_line(pipeline.name)} is finished; nothing is left to do."
         else:
             job = Job(
                 StageRunner(pipeline, data, stands_for),
@@ -112,7 +113,7 @@ def launch(
             if cluster.leads and job.gpus is not None and not job.uses_nccl:
                 log.warning("The ranks share GPU %d and talk through gloo, which is slow.", job.gpus[0])
             outcome = Supervisor(job, rendezvous).run()
-            headline = f"{pipeline.name} finished in {time.monotonic() - started:.0f} s."
+            headline = f"{one_line(pipeline.name)} finished in {time.monotonic() - started:.0f} s."
         if outcome.status == 128 + signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ:
             with suppress(RunError, DistError):  # all stay for it, since Slurm may end the job when one task exits
                 rendezvous.decide(clusters.requeue)
@@ -141,7 +142,8 @@ def _claim(pipeline: Pipeline, rendezvous: Rendezvous, held: ExitStack, fresh: b
             log.warning("%s", warning)
     if untested := untested_torch():
         log.warning("%s", untested)
-    held.enter_context(run_folder.claim(pipeline.output_dir, fresh or planning.is_trial(pipeline), rendezvous.agents))
+    fresh = fresh or planning.is_trial(pipeline)
+    held.enter_context(run_folder.claim(pipeline.output_dir, fresh, rendezvous.agents, pipeline))
     return run_folder.first_start(pipeline.output_dir)
 
 
@@ -149,21 +151,38 @@ def _check_stages(
     pipeline: Pipeline, rendezvous: Rendezvous, first_start: str, stands_for: Layout | None
 ) -> dict[str, list[str]] | None:
     """On the first launcher: check each stage's inputs and folder. Returns their fingerprints if work is left."""
-    data, verdicts = {}, set()
+    data, decisions = {}, {}
     for number, stage in enumerate(pipeline.stages):
         stage_folder = pipeline.output_dir / stage.name
         with planning.locating(pipeline, stage):
             layout = Layout(stands_for.places if stands_for else rendezvous.places)
             data[stage.name] = _check_inputs(stage, stage_folder, layout)
             record = schedule.StageRecord.of(stage, number, data[stage.name], pipeline.output_dir)
-            verdict = schedule.judge(stage, record, stage_folder)
-            verdicts.add(verdict)
-            if verdict != "skip" and not listed(stage_folder):
+            decisions[stage.name] = schedule.judge(stage, record, stage_folder)
+            if decisions[stage.name].verdict != "skip" and not listed(stage_folder):
                 _check_sources(stage, pipeline.output_dir)
-    if verdicts == {"skip"}:
-        return None
-    run_folder.record(pipeline, rendezvous.address.prefix, first_start)
-    return data
+    finished = {name: each.record for name, each in decisions.items() if each.verdict == "skip"}
+    is_done = _settle_finished(pipeline, finished)
+    if not is_done or not run_folder.is_recorded(pipeline.output_dir):
+        stage_record.complete_first_release(pipeline.output_dir)
+        run_folder.record(pipeline, rendezvous.address.prefix, first_start)
+    return None if is_done else data
+
+
+def _settle_finished(pipeline: Pipeline, finished: Mapping[str, schedule.StageRecord]) -> bool:
+    """Update the records of finished stages, and reopen those whose result is damaged. Returns whether all are done."""
+    pending = [stage for stage in pipeline.stages if stage.name not in finished]
+    needed = {pipeline.output_dir / each.source for stage in pending for each in stage.weights_from}
+    needed |= {stage.ckpt_path for stage in pending if stage.ckpt_path}
+    is_done = not pending
+    for name, record in finished.items():
+        stage_folder = pipeline.output_dir / name
+        record.refresh(stage_folder)
+        # Checking means reading the whole checkpoint, which a job that continues other work is spared.
+        matters = not pending or stage_folder in needed or pipeline.output_dir in needed
+        if matters and schedule.reopen_if_damaged(stage_folder, record):
+            is_done = False
+    return is_done
 
 
 def _check_inputs(stage: Stage, stage_folder: Path, layout: Layout) -> list[str]:
@@ -177,10 +196,16 @@ def _check_inputs(stage: Stage, stage_folder: Path, layout: Layout) -> list[str]
 
 
 def _check_sources(stage: Stage, output_dir: Path) -> None:
-    sources = [("weights_from", each.source) for each in stage.weights_from] + [("ckpt_path", stage.ckpt_path)]
-    for key, source in sources:
-        if isinstance(source, Path) and not source.exists() and not source.is_relative_to(output_dir):
+    """Look at the weights from outside of the run now, and not when the stages before this one have trained."""
+    for key, each in schedule.StageRecord.sources(stage).items():
+        source = each.source
+        if not isinstance(source, Path) or source.is_relative_to(output_dir):
+            continue
+        if not source.exists():
             raise PipelineError(f"{source} does not exist; relative paths start at the working directory", key=key)
+        # A file that may hold pickles cannot be opened without reading all of it.
+        if key != "ckpt_path" and not stage.checkpoint.allow_pickle:
+            weights.Reader(allow_pickle=False).check(weights.locate(source, output_dir), each.pick)
 
 
 def _check_sharing(pipeline: Pipeline, rendezvous: Rendezvous) -> None:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +12,14 @@ import torch
 from harness.commands import planning
 from harness.commands.run.summary import shorten
 from harness.distributed.world import World
+from harness.errors import PipelineError
 from harness.layout import Layout
 from harness.pipeline import Pipeline, Stage
 from harness.pipeline.settings import same_setting
-from harness.records import schedule
-from harness.records.run_folder import PIPELINE
+from harness.records import ownership, schedule
 from harness.trainer.supervised import run_stage
-from harness.training.checkpoints.weights import trained_stages
-from harness.training.files import set_aside
+from harness.training.checkpoints.sources import trained_stages
+from harness.training.files import write_text
 from harness.training.stopping import Stopped, StopRequest
 
 log = logging.getLogger(__name__)
@@ -55,20 +56,25 @@ class StageRunner:
     def _open(self, stage: Stage, number: int, stage_folder: Path) -> schedule.StageRecord | None:
         """Judged only now, since the stages before it may have changed its weights."""
         record = schedule.StageRecord.of(stage, number, self.data[stage.name], self.pipeline.output_dir)
-        verdict = schedule.judge(stage, record, stage_folder)
-        if verdict == "skip":
+        decision = schedule.judge(stage, record, stage_folder)
+        record = decision.record
+        if decision.verdict == "skip":
             log.info("Stage %s is finished.", stage.name)
             return None
-        if verdict == "replace":
-            aside = set_aside(stage_folder).name
-            log.info("The settings or weights of stage %s changed; what it made before is now %s.", stage.name, aside)
+        if decision.warning:
+            log.warning("%s", decision.warning)
+        if decision.verdict == "replace":
+            aside = ownership.set_stage_aside(stage_folder).name
+            cause = "" if decision.warning else f"The settings or weights of stage {stage.name} changed. "
+            log.info("%sWhat it made before is now %s.", cause, aside)
         log.info("Stage %s (%s)", stage.name, stage.action)
         stage_folder.mkdir(exist_ok=True)
         record.write(stage_folder, finished=False)
         if stage.action == "fit":
-            (stage_folder / PIPELINE).write_text(self.pipeline.text, encoding="utf-8")
+            write_text(stage_folder / ownership.PIPELINE, self.pipeline.text)
         elif not stage.weights_from and not stage.ckpt_path:
-            self._warn_if_untrained(stage, record)
+            with suppress(PipelineError):  # the record of a stage that has left the pipeline may be damaged
+                self._warn_if_untrained(stage, record)
         return record
 
     def _warn_if_untrained(self, stage: Stage, record: schedule.StageRecord) -> None:

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
+from harness.errors import one_line
 from harness.pipeline import Pipeline
 from harness.training.checkpoints import folder as checkpoints
 from harness.training.reporting.loggers import METRICS
@@ -32,7 +34,7 @@ def summary(pipeline: Pipeline) -> list[str]:
 
 def _is_output(path: Path) -> bool:
     bookkeeping = path.name in _RECORDS or path.name.startswith(("events.", "."))
-    return not bookkeeping and not (path.parts[0] == "checkpoints" and path.parts[1].startswith("step-"))
+    return not bookkeeping and not path.as_posix().startswith("checkpoints/step-")
 
 
 def _last_values(metrics: Path) -> str:
@@ -40,9 +42,9 @@ def _last_values(metrics: Path) -> str:
         return ""
     with metrics.open("rb") as file:
         start = file.seek(max(metrics.stat().st_size - 2**16, 0))
-        rows = [json.loads(line) for line in file.readlines()[bool(start) :]]
+        rows = [row for row in map(_row, file.readlines()[bool(start) :]) if row]
     values = {
-        name: f"{name} {value:.4g}" + ("" if row is rows[-1] else f" (step {row['step']})")
+        name: f"{one_line(name)} {value:.4g}" + ("" if row is rows[-1] else f" (step {row['step']})")
         for row in rows
         for name, value in row.items()
         if isinstance(value, float)
@@ -50,5 +52,15 @@ def _last_values(metrics: Path) -> str:
     return ", ".join(list(values.values())[:6])
 
 
-def shorten(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+def _row(line: bytes) -> dict[str, Any] | None:
+    """A line that a crash of the machine has damaged is no reason to fail a run that finished."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "step" in row else None
+
+
+def shorten(path: Path) -> str:
+    """A path as it is shown."""
+    return one_line(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

@@ -4,7 +4,6 @@ Lightning never closes one. The next stage would then log its steps into the sam
 close it as a success whatever happened.
 """
 
-import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, WandbLogger
+
+from harness.training.files import read_json
 
 
 def current_run() -> Any:
@@ -23,7 +24,7 @@ def arguments_for_stage(given: Mapping[str, Any], records: Sequence[Path], stage
     """A `WandbLogger`'s arguments, such that it gets a run that no other stage has. `records` hold the others' ids."""
     arguments = {"job_type": stage, **given}
     wanted = given.get("version") or given.get("id") or os.environ.get("WANDB_RUN_ID")
-    if wanted and any(wanted in json.loads(record.read_text()).values() for record in records):
+    if wanted and any(wanted in (read_json(record) or {}).values() for record in records):
         arguments |= {"version": None, "id": f"{wanted}-{stage}"}
     return arguments
 

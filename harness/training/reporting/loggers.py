@@ -1,6 +1,7 @@
 """`metrics.jsonl`, and loggers that go on with the same run after a resume."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,12 +16,14 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from harness.pipeline import Target
 from harness.pipeline.arguments.target import build
-from harness.training.files import write_json
+from harness.training.files import read_json, write_json
 from harness.training.reporting import experiments
 
 METRICS = "metrics.jsonl"
 _VERSIONS = "loggers.json"
 _RUN_ARGUMENTS = {TensorBoardLogger: ("version",), WandbLogger: ("id", "version"), MLFlowLogger: ("run_id",)}
+
+log = logging.getLogger(__name__)
 
 
 class MetricsFile(DummyLogger):
@@ -108,7 +111,7 @@ def users_loggers(setting: Any, folder: Path, resumed_at: int | None) -> list[Lo
     if setting is False:
         return []
     listed = list(setting) if isinstance(setting, list | tuple) else [setting]
-    versions = json.loads((folder / _VERSIONS).read_text()) if resumed and (folder / _VERSIONS).exists() else {}
+    versions = _earlier_runs(folder) if resumed else {}
     loggers = []
     for each in listed:
         if isinstance(each, Target) and isinstance(each.cls, type):
@@ -122,6 +125,13 @@ def users_loggers(setting: Any, folder: Path, resumed_at: int | None) -> list[Lo
                 each = replace(each, arguments={"purge_step": purge_step, **each.arguments})
         loggers.append(build(each))
     return loggers
+
+
+def _earlier_runs(folder: Path) -> dict[str, Any]:
+    versions = read_json(folder / _VERSIONS)
+    if versions is None and (folder / _VERSIONS).exists():
+        log.warning("%s is damaged, so the loggers start new runs.", folder / _VERSIONS)
+    return versions or {}
 
 
 @rank_zero_only
