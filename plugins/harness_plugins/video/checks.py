@@ -35,7 +35,10 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
 
 def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> str | None:
     if builds(stage.model, WithEncoders):
-        stage.model.build().sources.pin()
+        sources = stage.model.build().sources
+        sources.pin()
+        if builds(stage.data, LatentCache):  # this reads many GB the first time, for which ranks would not wait
+            sources.fingerprint(None)
     if builds(stage.model, VideoDiffusion):
         module: VideoDiffusion = stage.model.build()
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.

@@ -106,7 +106,12 @@ def test_only_what_is_missing_or_changed_is_encoded(run, tmp_path):
     assert encoded() == ["clip-0", "clip-2", "clip-4"]
 
     assert encoded("data.width=32") == everything
-    tiny.wan_vae("2.1").save_pretrained(tmp_path / "wan" / "vae")
+    for file in (*(tmp_path / "clips").iterdir(), *(tmp_path / "wan" / "vae").iterdir()):
+        file.write_bytes(file.read_bytes())  # as a copy does
+    assert encoded() == []
+    vae = tiny.wan_vae("2.1")
+    next(vae.parameters()).data += 1
+    vae.save_pretrained(tmp_path / "wan" / "vae")
     assert encoded() == everything
 
 

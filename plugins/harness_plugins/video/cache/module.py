@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 import harness
 from harness_plugins.video.cache.encoder import LatentEncoder
 from harness_plugins.video.cache.files import CachedClips, stack_clips
-from harness_plugins.video.data import ClipDataset, VideoData
+from harness_plugins.video.data import ClipDataset, Sample, VideoData
 from harness_plugins.video.wan.encoders import WithEncoders
 
 CachedSplit = Literal["train", "eval"]
@@ -102,18 +102,36 @@ class LatentCache(LightningDataModule):
         centred, anywhere = self.videos.dataset(split), self.videos.dataset(split, random_crop=True)
         each = max(1, math.ceil(self.min_clips / len(centred))) if split == "train" else 1
         prompts = ("", *self.prompts) if split == "eval" else ("",)
-        # All ranks use rank 0's fingerprint, since each node's copy of the model may have other modification times.
-        encoders = harness.context(self.trainer).groups["world"].broadcast_object(module.fingerprint, src=0)
-        common = (encoders, astuple(replace(centred, samples=())))
+        # One rank reads the files for all.
+        world = harness.context(self.trainer).groups["world"]
+        keys = world.broadcast_object(self._keys(module, centred, prompts) if world.rank == 0 else [], src=0)
         crops = []
-        for index, sample in enumerate(centred.samples):
-            files = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, sample.files)]
-            key = hashlib.sha256(repr((common, prompts, files, sample.captions)).encode()).hexdigest()[:16]
+        for index, (sample, key) in enumerate(zip(centred.samples, keys, strict=True)):
             for number in range(each):
                 name = f"{sample.name}.{number}"
                 path = self.folder / f"{name}.{key}.safetensors"
                 crops.append(_CacheEntry(anywhere if number else centred, index, name, path, prompts))
         return crops
+
+    def _keys(self, module: WithEncoders, dataset: ClipDataset, prompts: tuple[str, ...]) -> list[str]:
+        """For each video, a digest of all that its latents depend on."""
+        settings = astuple(replace(dataset, samples=()))
+
+        def key(encoders: str, files: Sequence[object], sample: Sample) -> str:
+            facts = ((encoders, settings), prompts, files, sample.captions)
+            return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+        contents = self.videos.digests(dataset.samples)
+        present, keys = set(self.folder.glob("*.safetensors")), []
+        for sample in dataset.samples:
+            # The first release knew files by their sizes and times, and what it has encoded stays in use.
+            times = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, sample.files)]
+            old = key(module.fingerprint_by_times, times, sample)
+            if self.folder / f"{sample.name}.0.{old}.safetensors" in present:
+                keys.append(old)
+            else:
+                keys.append(key(module.fingerprint, [contents[file] for file in sample.files], sample))
+        return keys
 
 
 @dataclass(frozen=True)

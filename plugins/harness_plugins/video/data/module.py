@@ -1,7 +1,7 @@
 """A folder of videos as a LightningDataModule."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.utils.data import DataLoader
 
 import harness
+from harness_plugins.video.data import contents
 from harness_plugins.video.data.columns import Columns
 from harness_plugins.video.data.dataset import ClipDataset, VideoItem, collate
 from harness_plugins.video.data.names import digest
@@ -135,6 +136,10 @@ class VideoData(LightningDataModule):
             dataset, batch_size, shuffle, num_workers=self.num_workers, collate_fn=collate, pin_memory=on_gpu
         )
 
+    def digests(self, samples: Iterable[Sample]) -> dict[Path, str]:
+        """Of the content of the samples' files."""
+        return contents.digests(self.root.expanduser().resolve(), (file for each in samples for file in each.files))
+
     def _scan(self) -> Scan:
         return self._scanner.scan(self.root.expanduser().resolve())
 
@@ -194,12 +199,15 @@ def check_inputs(stage: harness.Stage, folder: Path, *, with_times: bool = False
     to_be_prepared = kind.prepare_data is not VideoData.prepare_data and not any(root.glob("*"))
     if to_be_prepared or root.is_relative_to(folder.parent.resolve()):
         return None
+    samples = data._split(data._scan().samples)["all"]
+    if with_times:  # the cache is keyed by these, and reading a large folder would outlast the ranks' patience
+        data.digests(samples)
     facts = [
         (
             sample.name,
             sample.captions,
             [(s.st_size, with_times and s.st_mtime_ns) for s in map(Path.stat, sample.files)],
         )
-        for sample in data._split(data._scan().samples)["all"]
+        for sample in samples
     ]
     return digest(repr(facts))

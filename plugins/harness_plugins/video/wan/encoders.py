@@ -47,6 +47,10 @@ class WithEncoders(LightningModule):
     def fingerprint(self) -> str:
         return self.sources.fingerprint(self.vae)
 
+    @cached_property
+    def fingerprint_by_times(self) -> str:
+        return self.sources.fingerprint(self.vae, by_times=True)
+
     @property
     def in_a_stage(self) -> bool:
         """False under `harness export`, which builds the module without a Trainer."""

@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import hf_hub_download, model_info
 
+import harness
+
 _TIMEOUT = 10
 _OTHER_WEIGHTS = (".bin", ".h5", ".msgpack", ".onnx", ".pt", ".pth")
 
@@ -46,7 +48,12 @@ def resolve(name: str, file: str) -> Snapshot:
     """
     record = _record(name)
     if record is not None and record.exists():
-        return Snapshot(**json.loads(record.read_text(encoding="utf-8")))
+        try:
+            return Snapshot(**json.loads(record.read_text(encoding="utf-8")))
+        except (TypeError, ValueError):
+            raise harness.PipelineError(
+                f"{record} is damaged; restore it, or delete it to go on with the newest revision of {name}"
+            ) from None
     revision = _root(hf_hub_download(name, file), file).name
     snapshot = Snapshot(name, revision, _list_files(name, revision))
     if record is not None:

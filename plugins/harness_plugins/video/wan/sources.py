@@ -17,6 +17,7 @@ from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 from huggingface_hub.errors import HFValidationError
 
 import harness
+from harness_plugins.video.data.contents import digests
 from harness_plugins.video.wan import hub
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.longlive import load_longlive
@@ -65,14 +66,20 @@ class Sources:
         if self.pretrained is not None:
             self._config("vae" if self.vae is None else "text_encoder")
 
-    def fingerprint(self, vae: torch.nn.Module | None) -> str:
-        """Changes with the VAE and the text encoder. `vae` is read only if its weights are not `pretrained`'s."""
+    def fingerprint(self, vae: torch.nn.Module | None, *, by_times: bool = False) -> str:
+        """Changes with the VAE and the text encoder. `vae` is read only if its weights are not `pretrained`'s.
+
+        `by_times` gives that of the first release, which knew files by their sizes and times.
+        """
         digest = hashlib.sha256(repr(self.vae).encode())
         root = None if self.pretrained is None else self._local_folder()
         if root is not None:
-            for part in ("vae", "text_encoder", "tokenizer"):
-                for file in sorted((root / part).glob("*")):
-                    digest.update(repr((file.name, file.stat().st_size, file.stat().st_mtime_ns)).encode())
+            files = [file for part in ("vae", "text_encoder", "tokenizer") for file in sorted((root / part).glob("*"))]
+            if by_times:
+                facts: list[object] = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+            else:
+                facts = [(file.name, each) for file, each in digests(root, filter(Path.is_file, files)).items()]
+            digest.update("".join(map(repr, facts)).encode())
         else:
             digest.update(repr(self.pretrained).encode())
         if self.vae is not None and vae is not None:
