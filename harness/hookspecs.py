@@ -119,7 +119,8 @@ def harness_shard_modules(module: LightningModule) -> Sequence[Module] | None:
     """Return the submodules that FSDP2 gathers and frees one at a time, inner ones first. One answer.
 
     Called on every rank after `harness_transform_model`, if the group `fsdp` has more than one rank and the module is
-    not sharded yet. It may not communicate. Frozen parameters outside of these submodules stay whole.
+    not sharded yet. It may not communicate. All ranks must call these submodules alike. Trainable parameters outside
+    of them are sharded too, and gathered for a whole step.
     """
 
 

@@ -21,6 +21,18 @@ def replicated_state(module: nn.Module) -> list[Tensor]:
     return [each.detach() for name, each in (*module.named_parameters(), *module.named_buffers()) if name not in exempt]
 
 
+class _Tie(torch.autograd.Function):
+    """Makes a loss lead to a parameter, without giving that a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, parameter: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
 class SteadyDDP(DistributedDataParallel):
     """Without `find_unused_parameters` DDP rebuilds its buckets, so that a resumed run adds in another order.
 
@@ -31,6 +43,8 @@ class SteadyDDP(DistributedDataParallel):
         options.setdefault("find_unused_parameters", not options.get("static_graph"))
         super().__init__(module, device_ids, **options)
         self._advised = False
+        exempt = exempt_from_ddp(module)
+        self._averaged = [each for name, each in module.named_parameters() if each.requires_grad and name not in exempt]
 
     @contextmanager
     def without_advice(self) -> Iterator[None]:
@@ -46,6 +60,17 @@ class SteadyDDP(DistributedDataParallel):
         """Stop averaging the module's gradients, so that another DDP can take it over."""
         self._remove_autograd_hooks()  # type: ignore[no-untyped-call]
 
+    def tied(self, loss: Any) -> Any:
+        """DDP communicates only once a backward pass reaches a parameter, and a fresh zero as a loss reaches none."""
+        if not (isinstance(loss, Tensor) and loss.requires_grad and self.find_unused_parameters):
+            return loss
+        anchor = next((each for each in self._averaged if each.requires_grad), None)
+        return loss if anchor is None else _Tie.apply(loss, anchor)  # type: ignore[no-untyped-call]
+
     def _post_forward(self, output: Any) -> Any:
+        if self.require_backward_grad_sync and isinstance(output, dict) and "loss" in output:
+            output = {**output, "loss": self.tied(output["loss"])}
+        elif self.require_backward_grad_sync:
+            output = self.tied(output)
         with self.without_advice():
             return super()._post_forward(output)  # type: ignore[no-untyped-call]

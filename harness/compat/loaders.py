@@ -18,6 +18,12 @@ def copy_with(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     return copied
 
 
+def changed_settings(loader: DataLoader[Any], before: dict[str, Any]) -> dict[str, Any]:
+    """The attributes that are other objects than in `before`, an earlier copy of `vars(loader)`."""
+    now = {name: value for name, value in vars(loader).items() if name != "_iterator"}
+    return {name: value for name, value in now.items() if name not in before or before[name] is not value}
+
+
 def stop_workers(loader: object) -> None:
     """End the persistent workers of a loader, which would otherwise live until it is collected."""
     if isinstance(loader, DataLoader) and hasattr(loader._iterator, "_shutdown_workers"):

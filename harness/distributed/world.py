@@ -14,6 +14,7 @@ from harness.compat.collectives import creating_groups, new_group
 from harness.distributed.group import Group
 from harness.distributed.guard import Guard, Tracker
 from harness.distributed.guard.board import Address
+from harness.distributed.guard.calls import Call
 from harness.distributed.guard.waits import BACKGROUND
 from harness.errors import PipelineError
 from harness.layout import Layout, Place, Ranks
@@ -93,6 +94,11 @@ class World:
         if problems:
             raise PipelineError(problems)
         return answer  # type: ignore[no-any-return]
+
+    def expect(self, call: str) -> None:
+        """Have the guard check a collective that all ranks are about to make outside of a `Group`."""
+        if self.control._checker:
+            self.control._checker.check(Call(call))
 
     def groups(self, layout: Layout) -> dict[str, Group]:
         """This rank's group of each name. One that leaves it out is represented by the first that is declared."""

@@ -83,7 +83,7 @@ def _keys() -> dict[str, Schema]:
         "lr_scheduler": ("A scheduler for `optimizer`.", {"allOf": [_ref("class")]}),
         "trainer": ("Arguments of Lightning's Trainer.", _or_reference(trainer)),
         "checkpoint": ("When and what to save.", _or_reference(_arguments(signature(CheckpointSettings)))),
-        "guard": ("Seconds that a rank may keep others waiting.", _or_reference(_arguments(signature(GuardSettings)))),
+        "guard": ("What ends a run that has gone wrong.", _or_reference(_arguments(signature(GuardSettings)))),
         "weights_from": (
             "An earlier stage or a path, perhaps with `:best` or `:ema`; or a mapping of submodules to these.",
             {"type": ["string", "object", "null"]},

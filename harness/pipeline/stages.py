@@ -31,6 +31,10 @@ class GuardSettings:
     """Seconds that a rank may keep the others waiting."""
     setup_timeout: PositiveFloat = 3600
     """The same during start-up, `prepare_data`, `setup`, loading and saving."""
+    non_finite: Literal["stop", "skip", "ignore"] = "stop"
+    """What a loss or a gradient that is NaN or infinite does to its optimizer step."""
+    replicas: Literal["stop", "warn", "ignore"] = "stop"
+    """What happens if weights that should be equal on several ranks differ."""
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,7 @@ class Script:
             torch.cuda.set_device(device)
         if not isinstance(strategy, MeshStrategy) or strategy.world_size == 1:
             with ranks.alone(device, with_process_group=isinstance(strategy, MeshStrategy)) as world:
+                world.guard.settings = pipeline.guard
                 yield world
             return
         guard = checks.guard_settings(pipeline, strategy)
@@ -189,6 +190,7 @@ class Script:
                 if isinstance(stopped, Stopped):
                     runtime.saves.close()
                     number = max(world.control.all_gather_object(stop.number))
+                    world.guard.forget_signal()
                 if requeues and number == environment.requeue_signal:
                     if not saves:  # Lightning looks for this file when the job starts again
                         trainer.save_checkpoint(trainer.checkpoint_connector.hpc_save_path(trainer.default_root_dir))

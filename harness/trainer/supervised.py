@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.utilities.compile import from_compiled
 
 from harness.distributed.world import World
 from harness.errors import PipelineError
@@ -35,6 +36,7 @@ from harness.training.reporting.predictions import SavePredictions
 from harness.training.reporting.progress import StageProgress
 from harness.training.runtime import Runtime
 from harness.training.stopping import Stopped, StopRequest
+from harness.training.tensors import COMPILED
 
 _NOISE = (
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated",
@@ -50,6 +52,8 @@ def build_model(stage: Stage) -> LightningModule:
     np.random.seed(stage.seed & 0xFFFF_FFFF)
     torch.manual_seed(stage.seed)
     model = stage.model.build()
+    if not isinstance(model, LightningModule) and isinstance(getattr(model, COMPILED, None), LightningModule):
+        model = from_compiled(model)
     if not isinstance(model, LightningModule):
         raise PipelineError(f"built a {type(model).__name__}; name a LightningModule", key="model")
     refuse_dataloader_iter(model)

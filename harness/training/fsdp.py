@@ -1,25 +1,51 @@
-"""Splitting a module's parameters over the `fsdp` group with FSDP2."""
+"""Splitting a module's parameters over the `fsdp` group with FSDP2.
 
+There are three kinds of parameters afterwards:
+
+- Those of a *block*, which `harness_shard_modules` names, are gathered for each call of that block.
+- Those of the module's children and of the module itself are sharded too, but are *held* for a whole step. So a step
+  may use them as it likes: through any method, directly, or on some ranks only.
+- The rest stay whole: frozen submodules, and what FSDP2 cannot take, such as scalars.
+
+`gradients.py` holds and averages them while the module runs.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+import torch
 from lightning.pytorch import LightningModule
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from harness.compat.fsdp import Unit, has_hooks
 from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.layout import Layout, Ranks
 from harness.training.context import Context
 
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
-_sharded: WeakKeyDictionary[LightningModule, tuple[Ranks, ...]] = WeakKeyDictionary()
-"""A script's module stays sharded from one stage to the next, over these groups."""
+@dataclass(frozen=True)
+class _Sharded:
+    groups: tuple[Ranks, ...]
+    held: frozenset[int]
+    """The ids of the submodules that are held."""
+    replaced: WeakTensorKeyDictionary
+    """The sharded parameter for each whole one that something still refers to."""
+
+
+_sharded: WeakKeyDictionary[LightningModule, _Sharded] = WeakKeyDictionary()
+"""A script's module stays sharded from one stage to the next."""
 
 
 def was_sharded(module: LightningModule, layout: Layout) -> bool:
     """Whether an earlier stage has sharded `module`."""
-    if module in _sharded and _sharded[module] != layout["fsdp"]:
+    if module in _sharded and _sharded[module].groups != layout["fsdp"]:
         raise PipelineError(
             "an earlier Trainer has sharded this module over other ranks; use the same layout, or build a new module "
             "and give `ckpt_path`",
@@ -28,24 +54,116 @@ def was_sharded(module: LightningModule, layout: Layout) -> bool:
     return module in _sharded
 
 
+def is_held(module: LightningModule, submodule: object) -> bool:
+    return module in _sharded and id(submodule) in _sharded[module].held
+
+
 def shard(module: LightningModule, context: Context, world: World, layout: Layout) -> None:
-    _sharded[module] = layout["fsdp"]
     mesh = world.device_mesh([tuple(sorted(ranks)) for ranks in layout["fsdp"]], ("replicate", "shard"))
     if len(layout["fsdp"]) == 1:
         mesh = mesh["shard"]
-    # Inputs are never cast, and parameters keep their type: precision is autocast's job, as it is under DDP.
-    for unit in context.hook.harness_shard_modules(module=module) or ():
-        if any(not isinstance(parameter, DTensor) for parameter in unit.parameters()):
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-    left = {name: each for name, each in module.named_parameters() if not isinstance(each, DTensor)}
-    if loose := [name for name, parameter in left.items() if parameter.requires_grad]:
-        if not module.automatic_optimization:
-            raise PipelineError(
-                f"with manual optimization, FSDP2 cannot shard {', '.join(loose[:5])}, which no submodule's `forward` "
-                "covers; move them into a submodule, or set `fsdp: 1`",
-                key="plugins.mesh.fsdp",
-            )
-        frozen = {parameter for parameter in left.values() if not parameter.requires_grad}
-        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=frozen)
-        for step in _STEPS:
-            register_fsdp_forward_method(module, step)
+    blocks, held = _choose(module, context.hook.harness_shard_modules(module=module) or ())
+    units = [each for each in _inside_out(module) if each in blocks or each in held]
+    names = {unit: name for name, unit in module.named_modules()}
+    home = _homes(module, units)
+    _sharded[module] = _Sharded(layout["fsdp"], frozenset(map(id, held)), WeakTensorKeyDictionary())
+    for unit in units:
+        own = {name: each for name, each in unit.named_parameters() if home.get(id(each)) is unit}
+        if not own and (unit is not module or not _shares_a_unit(module)):
+            continue
+        for parameter in own.values():
+            parameter.data = parameter.data.contiguous()
+        ignored = set(unit.parameters()) - set(own.values())
+        # Inputs are never cast, and parameters keep their type: precision is autocast's job, as it is under DDP.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        for name, whole in own.items():
+            del home[id(whole)]
+            _sharded[module].replaced[whole] = sharded = unit.get_parameter(name)
+            vars(sharded).update(vars(whole))  # marks such as `no_weight_decay`, which optimizers are built by
+        if unit in held:
+            _gather_for_direct_calls(unit, names[unit])
+
+
+def replace_whole_parameters(module: LightningModule, optimizers: Sequence[Optimizer]) -> None:
+    """An optimizer that was built from a list made in the constructor would train tensors that nothing uses."""
+    replaced = _sharded[module].replaced if module in _sharded else {}
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["params"] = [replaced.get(each, each) for each in group["params"]]
+
+
+def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn.Module], set[nn.Module]]:
+    """The blocks, and the submodules that are held."""
+    children = list(_callable_children(module))
+    trainable = [child for child in children if any(each.requires_grad for each in child.parameters())]
+    # A teacher is updated from its student parameter by parameter, so the two must be sharded alike.
+    shapes = {each.shape for child in trainable for each in child.parameters()}
+    copies = [child for child in children if {each.shape for each in child.parameters()} <= shapes]
+    kinds = set(map(type, named))
+    inner = {each for child in copies if child not in trainable for each in child.modules() if type(each) in kinds}
+    blocks = {*named, *inner} - {module}
+    # With manual optimization nothing can be held around the step, which steps the optimizers itself.
+    return blocks, {*copies, *([module] if module.automatic_optimization else [])} - blocks
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    """FSDP2 gathers parameters on `forward`, so a container without one stands for its members."""
+    for child in module.children():
+        if type(child).forward is nn.Module.forward:
+            yield from _callable_children(child)
+        else:
+            yield child
+
+
+def _inside_out(module: nn.Module) -> list[nn.Module]:
+    """Each submodule once, after all that it contains."""
+    return list(dict.fromkeys([*(each for child in module.children() for each in _inside_out(child)), module]))
+
+
+def _homes(module: LightningModule, units: Sequence[nn.Module]) -> dict[int, nn.Module]:
+    """For the id of each parameter that is to be sharded, the innermost unit around all places where it is used."""
+    order = {unit: number for number, unit in enumerate(units)}
+    around: dict[nn.Parameter, set[nn.Module]] = {}
+
+    def visit(each: nn.Module, outer: set[nn.Module]) -> None:
+        outer = outer | {each} if each in order else outer
+        for parameter in each.parameters(recurse=False):
+            around[parameter] = around.get(parameter, outer) & outer
+        for child in each.children():
+            visit(child, outer)
+
+    visit(module, set())
+    whole = _unshardable(module)
+    homes = {each: min(found, key=order.__getitem__) for each, found in around.items() if found and each not in whole}
+    homes = {each: unit for each, unit in homes.items() if unit is not module or each.requires_grad}
+    # FSDP2 takes one dtype for a unit's parameters, so a few norms in fp32 beside bf16 weights stay whole.
+    sizes: dict[nn.Module, Counter[torch.dtype]] = {unit: Counter() for unit in units}
+    for each, unit in homes.items():
+        sizes[unit][each.dtype] += each.numel() * each.requires_grad
+    usual = {unit: counts.most_common(1)[0][0] for unit, counts in sizes.items() if counts}
+    return {id(each): unit for each, unit in homes.items() if not each.requires_grad or each.dtype == usual[unit]}
+
+
+def _unshardable(module: nn.Module) -> set[nn.Parameter]:
+    """What FSDP2 refuses, and what it would silently change by making a new tensor of it."""
+    parameters = [each for each in module.parameters() if not isinstance(each, DTensor)]
+    dense = [each for each in parameters if each.layout == torch.strided and each.is_floating_point() and each.ndim]
+    addresses = Counter(each.data_ptr() for each in dense if not each.is_meta)
+    fit = {each for each in dense if each.numel() and addresses[each.data_ptr()] <= 1 and not has_hooks(each)}
+    tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse]
+    return (set(module.parameters()) - fit) | {each for table in tables for each in table.parameters()}
+
+
+def _shares_a_unit(module: nn.Module) -> bool:
+    """Whether a unit lies within two others. FSDP2 then needs one around both."""
+    inner = Counter(each for child in module.children() for each in child.modules() if isinstance(each, FSDPModule))
+    return any(count > 1 for count in inner.values())
+
+
+def _gather_for_direct_calls(module: nn.Module, name: str) -> None:
+    """Outside of a step, a hook may call any part of a held submodule."""
+    assert isinstance(module, FSDPModule)
+    for unit in Unit.adopt(module, name):
+        shards = set(unit.shards)
+        for part in module.modules():
+            if part is not module and not shards.isdisjoint(part.parameters()):
+                unit.gather_for(part)

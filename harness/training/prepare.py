@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from harness.errors import PipelineError
-from harness.training import fsdp, seeding
+from harness.training import fsdp, replicas, seeding
 from harness.training.checkpoints import frozen
 from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.restorer import Restorer
@@ -38,8 +38,12 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     if restorer.needs_samples:
         frozen_names, samples = frozen.names(module), frozen.sample_parameters(module)
     strategy.convert_module()
-    if not fsdp.was_sharded(module, layout) and context.groups["fsdp"].size > 1 and not _sharded_parameters(module):
-        fsdp.shard(module, context, trainer.world, layout)
+    sharded_itself = _has_sharded_parameters(module)
+    if not fsdp.was_sharded(module, layout) and trainer.world.size > 1:
+        if sharded_itself or context.groups["fsdp"].size > 1:
+            replicas.take_first_ranks(module, trainer.world)
+        if not sharded_itself and context.groups["fsdp"].size > 1:
+            fsdp.shard(module, context, trainer.world, layout)
     strategy.note_sharding(by_us=fsdp.was_sharded(module, layout))
 
     # As in Lightning, weights are loaded before DDP wraps the module, since `on_load_checkpoint` may add parameters.
@@ -51,6 +55,8 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
         checkpointer.start(trainer, reproducible, restorer.step)
     if fits:
         strategy.setup_optimizers(trainer)
+    if fits and checkpointer:
+        checkpointer.note_horizon(trainer, restorer.horizon)
     strategy.setup_precision_plugin()
 
     yield  # Lightning calls `on_fit_start`, and then restores the optimizers, the schedulers and the loops' counters.
@@ -76,30 +82,11 @@ def transform(module: LightningModule, context: Context) -> None:
     _transformed[module] = plugins
     # Checkpoints leave frozen weights out, so random ones must come out the same in each stage and in an export.
     seeding.reseed(seeding.derive(context.stage.seed, "transform"))
-    sharded_itself = bool(_sharded_parameters(module))
     context.hook.reviewed("harness_transform_model", refuse_answer, module=module, context=context)
-    if not sharded_itself and context.stage.action == "fit":
-        _refuse_unaveraged(module, context)
 
 
-def _refuse_unaveraged(module: nn.Module, context: Context) -> None:
-    """A module with sharded parameters gets neither DDP nor FSDP2 from us, so the plugin must have covered them all."""
-    sharded, replicas = _sharded_parameters(module), set(context.groups["dp"].ranks)
-    if not sharded or len(replicas) == 1:
-        return
-    for name, parameter in module.named_parameters():
-        spans_replicas = name in sharded and replicas <= set(sharded[name].device_mesh.mesh.flatten().tolist())
-        if parameter.requires_grad and not spans_replicas:
-            raise PipelineError(
-                f"harness_transform_model has sharded some parameters, but nothing would average the "
-                f"gradient of {name} over the `dp` group; apply `fully_shard` to every trainable "
-                "parameter over that group, or run one replica",
-                key="plugins",
-            )
-
-
-def _sharded_parameters(module: nn.Module) -> dict[str, DTensor]:
-    return {name: each for name, each in module.named_parameters() if isinstance(each, DTensor)}
+def _has_sharded_parameters(module: nn.Module) -> bool:
+    return any(isinstance(each, DTensor) for each in module.parameters())
 
 
 def _has_lazy_parameters(module: nn.Module) -> bool:

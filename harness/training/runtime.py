@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from harness.pipeline import Stage, Target
 from harness.training.context import Context
 from harness.training.data.sharded import BatchSharding
 from harness.training.data.stage_data import StageData
+from harness.training.non_finite import NonFinite
+from harness.training.replicas import Replicas
 from harness.training.stopping import Stopped, StopRequest
 
 
@@ -31,8 +34,12 @@ class Saves:
     def after_validation(self, trainer: Any) -> None:
         """The validation is over."""
 
+    def before_ending(self, trainer: Any) -> None:
+        """A limit has been reached, and hooks follow that a longer run would not call here."""
+
     def after_last_step(self, trainer: Any) -> None:
         """Training is over."""
+        trainer.strategy.runtime.allows_saving(trainer.lightning_module, trainer.global_step)
 
     def close(self) -> None:
         """The stage has ended, perhaps with an exception."""
@@ -50,6 +57,21 @@ class Runtime:
     prepare: Callable[[Any], Iterator[None]]
     """`prepare_model`, given the Trainer."""
     saves: Saves = field(default_factory=Saves)
+
+    @cached_property
+    def non_finite(self) -> NonFinite:
+        return NonFinite(self.world)
+
+    @cached_property
+    def replicas(self) -> Replicas:
+        return Replicas(self.world)
+
+    def allows_saving(self, module: LightningModule, step: int) -> bool:
+        """Check the weights with both of these. Collective."""
+        finite = self.non_finite.allows_saving(module, step)
+        if finite:
+            self.replicas.check(module, step)
+        return finite
 
     @classmethod
     def idle(cls, device: torch.device) -> "Runtime":

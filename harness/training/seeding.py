@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
 
 def derive(*key: object) -> int:
     """A 63-bit seed that depends on `key` alone. NumPy and torch integers count as the numbers that they hold."""

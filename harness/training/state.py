@@ -6,26 +6,70 @@ Samples = dict[str, Any]
 """What `frozen.sample` gives for each parameter, by which a reader tells whether it holds the same one."""
 
 
+Entries = list[tuple[tuple[Any, ...], Any]]
+"""Parts of Lightning's checkpoint, each with its one or two keys."""
+
+
+class History(TypedDict):
+    """The attributes that training has changed, in the form of `attributes.Changes`, at three moments."""
+
+    built_in: int
+    """The epoch in which the training loaders were built."""
+    built: dict[str, Any]
+    ordered: dict[str, Any]
+    """Those of the loaders, as the epoch's order was about to be drawn."""
+    now: Any
+
+
+class Horizon(TypedDict):
+    """What a run was sized for when it first started."""
+
+    limits: dict[str, int | None]
+    schedulers: dict[str, str]
+    """The numbers in the schedulers' state, as they were built."""
+    readers: list[str]
+    """The user's lines that have read a limit."""
+
+
+class OptimizerShape(TypedDict):
+    kind: str
+    groups: list[list[str | None]]
+    """The names of each group's parameters."""
+
+
+class Ending(TypedDict):
+    """The state from before the hooks that ended training, which a run with a higher limit goes on from."""
+
+    callbacks: dict[str, Any]
+    changed: str | None
+    """A weight that those hooks changed."""
+
+
 class DataPosition(TypedDict, total=False):
     """How far the epoch's data has been consumed, and the settings under which that holds."""
 
     consumed: list[tuple[int, int]]
     """For each layout that the epoch has run on: its number of replicas, and the batches that each of them took."""
     batch_sizes: list[int | None]
+    lengths: list[int | None]
+    """Of the datasets."""
     global_batch: int | None
     dealers: list[Any]
     """The names of the plugins that shard the batches, and their settings."""
 
 
-class RankState(TypedDict):
-    """What differs by rank in the middle of an epoch. It is stored as `rank-N.pt`."""
+class RankState(TypedDict, total=False):
+    """What differs by rank. It is stored as `rank-N.pt`, the first three only in the middle of an epoch."""
 
     tallies: list[Any]
     """The running sums behind `self.log(..., on_epoch=True)`."""
-    entries: NotRequired[list[Any]]
+    entries: list[Any]
     """The other values that wait for the end of the epoch: metric objects, and those logged outside of a batch."""
     metrics: dict[str, dict[str, Any]]
     """The states of the torchmetrics objects."""
+    history: History
+    differing: Entries
+    """Where this rank's own checkpoint differs from rank 0's."""
 
 
 class LoopState(TypedDict, total=False):
@@ -38,7 +82,7 @@ class LoopState(TypedDict, total=False):
     """`trainer.callback_metrics`, which callbacks and schedulers monitor."""
     validates: bool
     """Whether the last step's validation is still to be run."""
-    own: RankState | None
+    own: RankState
 
 
 class SavedState(TypedDict):
@@ -59,3 +103,7 @@ class SavedState(TypedDict):
     """If training was stopped early: the settings under which it stays stopped."""
     thawed_or_frozen: dict[str, bool]
     """`requires_grad` of the parameters where training has changed it."""
+    horizon: NotRequired[Horizon]
+    ending: NotRequired[Ending | None]
+    split_optimizers: NotRequired[bool]
+    """Whether each rank keeps the optimizer's state for other parameters."""

@@ -33,13 +33,15 @@ def replace(
 
 
 def parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters under their names in the state dict, which wrappers can make differ from `named_parameters`."""
-    return {name: each for name, each in module.state_dict(keep_vars=True).items() if isinstance(each, nn.Parameter)}
+    """The parameters under their stored names, which wrappers can make differ from `named_parameters`."""
+    state = plain_keys(module.state_dict(keep_vars=True))
+    return {name: each for name, each in state.items() if isinstance(each, nn.Parameter)}
 
 
 def owner(path: KeyPath, tensor: Tensor, named: Mapping[str, Tensor]) -> str | None:
     """The parameter that `tensor` is keyed by and shaped like."""
-    return next((key for key in reversed(path) if key in named and named[key].shape == tensor.shape), None)
+    keys = (plain_key(key) for key in reversed(path) if isinstance(key, str))
+    return next((key for key in keys if key in named and named[key].shape == tensor.shape), None)
 
 
 def sharded_like(parameter: Tensor, value: Any) -> Any:
@@ -76,15 +78,23 @@ def plain_key(key: str) -> str:
     return key.replace(f"{COMPILED}.", "")
 
 
+def plain_keys(values: dict[str, Any]) -> dict[str, Any]:
+    return _renamed(values, plain_key) if any(COMPILED in key for key in values) else values
+
+
+def _renamed(values: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:
+    renamed = copy.copy(values)  # keeps the `_metadata` of a state dict
+    renamed.clear()
+    renamed.update({rename(key): value for key, value in values.items()})
+    return renamed
+
+
 def fit_keys(weights: dict[str, Any], module: nn.Module) -> dict[str, Any]:
     """`weights` under the keys that `module` has for them, whichever of the two had submodules compiled."""
     if not any(COMPILED in name for name in chain(weights, dict(module.named_modules()))):
         return weights
     own = {plain_key(key): key for key in module.state_dict()}
-    fitted = copy.copy(weights)  # keeps the `_metadata` of a state dict
-    fitted.clear()
-    fitted.update({own.get(plain_key(key), key): value for key, value in weights.items()})
-    return fitted
+    return _renamed(weights, lambda key: own.get(plain_key(key), key))
 
 
 def balance(named: Mapping[str, Tensor], ranks: int) -> dict[str, int]:

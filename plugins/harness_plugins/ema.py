@@ -42,6 +42,7 @@ class _Average(Callback):
         self._settings = settings
         self._averages: dict[str, Tensor] = {}
         self._parameters: dict[str, nn.Parameter] = {}
+        self._frozen: dict[str, nn.Parameter] = {}
         self._set_aside: dict[str, Tensor] = {}
         self._step = 0
 
@@ -53,15 +54,24 @@ class _Average(Callback):
         return {"weights": dict(self._averages)} if self._averages else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._averages = dict(state_dict["weights"])
+        self._averages = {_stored_name(name): average for name, average in state_dict["weights"].items()}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        named = pl_module.state_dict(keep_vars=True).items()
-        self._parameters = {name: each for name, each in named if isinstance(each, nn.Parameter) and each.requires_grad}
-        self._averages = {
-            name: self._averages.get(name, each.detach()).to(each.device, _precise(each), copy=True)
-            for name, each in self._parameters.items()
-        }
+        state = {_stored_name(name): each for name, each in pl_module.state_dict(keep_vars=True).items()}
+        self._frozen = {name: each for name, each in state.items() if isinstance(each, nn.Parameter)}
+        self._parameters, earlier, self._averages = {}, self._averages, {}
+        for name, each in list(self._frozen.items()):
+            if each.requires_grad or name in earlier:
+                self._follow(name, earlier.get(name, each))
+
+    def on_before_optimizer_step(self, *_: Any, **__: Any) -> None:
+        # A parameter that has just been unfrozen was constant so far, so its average is still its value.
+        for name in [name for name, each in self._frozen.items() if each.grad is not None]:
+            self._follow(name, self._frozen[name])
+
+    def _follow(self, name: str, average: Tensor) -> None:
+        self._parameters[name] = parameter = self._frozen.pop(name)
+        self._averages[name] = average.detach().to(parameter.device, _precise(parameter), copy=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
@@ -89,6 +99,11 @@ class _Average(Callback):
         while self._set_aside:
             name, weights = self._set_aside.popitem()
             _local(self._parameters[name]).copy_(weights)
+
+
+def _stored_name(name: str) -> str:
+    """Checkpoints name a parameter as if no submodule had been wrapped by `torch.compile`."""
+    return name.replace("_orig_mod.", "")
 
 
 def _precise(parameter: Tensor) -> torch.dtype:

@@ -37,12 +37,11 @@ class Mesh:
 
     @harness.hookimpl(trylast=True)
     def harness_shard_modules(self, module: LightningModule) -> list[nn.Module]:
-        trainable = [child for child in _callable_children(module) if _trains(child)]
         if self.wrap is None:
-            blocks = [block for child in trainable for block in _declared_blocks(child)]
+            blocks = [block for child in _trainable_children(module) for block in _declared_blocks(child)]
         else:
             blocks = _listed_blocks(module, self.wrap)
-        chosen = {*blocks, *trainable}
+        chosen = set(blocks)
         # FSDP2 has to shard a module after the modules inside it.
         return [each for each in reversed(list(module.modules())) if each in chosen]
 
@@ -59,16 +58,12 @@ def _neighbours(world: int, name: str, size: int) -> list[range]:
     return [range(first, first + size) for first in range(0, world, size)]
 
 
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """FSDP2 gathers parameters on `forward`, so a container without one stands for its members."""
+def _trainable_children(module: nn.Module) -> Iterator[nn.Module]:
+    """A container without a `forward` stands for its members, of which some may be frozen."""
     for child in module.children():
         if type(child).forward is nn.Module.forward:
-            yield from _callable_children(child)
-        else:
+            yield from _trainable_children(child)
+        elif any(parameter.requires_grad for parameter in child.parameters()):
             yield child
 
 

@@ -16,11 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def draw_arguments(pick, style):
     arguments = {
-        **pick([{"max_epochs": 3}, {"max_steps": 7}, {"max_steps": 12, "max_epochs": 2}]
-               + [{"max_epochs": 4, "min_epochs": 3}]),
-        **pick([{}, {}, {"check_val_every_n_epoch": 2}, {"val_check_interval": 2}, {"limit_val_batches": 0}]
-               + [{"val_check_interval": 3, "check_val_every_n_epoch": None}]
-               + [{"val_check_interval": 0.5}] * (style is not Streaming)),
+        **pick([{"max_epochs": 3}, {"max_steps": 7}, {"max_steps": 12, "max_epochs": 2},
+                {"max_epochs": 4, "min_epochs": 3}]),
+        **pick([{}, {}, {"check_val_every_n_epoch": 2}, {"val_check_interval": 2}, {"limit_val_batches": 0},
+                {"val_check_interval": 3, "check_val_every_n_epoch": None},
+                *[{"val_check_interval": 0.5}] * (style is not Streaming)]),
         **pick([{}, {}, {"limit_train_batches": 4}, {"limit_test_batches": 2, "limit_predict_batches": 1}]),
         "num_sanity_val_steps": pick([0, 2, -1]),
         "log_every_n_steps": pick([1, 2, 3]),

@@ -49,6 +49,10 @@ class Tracker:
         """Record the signal that stops the job. The first one counts."""
         self.signalled = self.signalled or number
 
+    def forget_signal(self) -> None:
+        """All ranks have stopped for it. A script may catch that, and call a Trainer again."""
+        self.signalled = 0
+
     def stop_job(self) -> bool:
         """Have all ranks ended now, whatever they are doing. Returns whether there is anyone to do so."""
         return False

@@ -73,6 +73,10 @@ class Guard(Tracker):
     def note_signal(self, number: int) -> None:
         self.board.note_signal(number)
 
+    def forget_signal(self) -> None:
+        self.board.store.set("signal", "")
+        super().forget_signal()
+
     def stop_job(self) -> bool:
         self.board.raise_alarm(Alarm("stopped", self.rank))
         return True

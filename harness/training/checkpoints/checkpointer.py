@@ -1,5 +1,6 @@
 """When a stage saves a checkpoint, and what goes into it."""
 
+import copy
 import logging
 import time
 import uuid
@@ -7,16 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lightning.pytorch.callbacks import Checkpoint
+
 from harness.distributed.world import World
 from harness.pipeline import Stage
-from harness.training import tensors
-from harness.training.checkpoints import folder, frozen
+from harness.training import optimizers, tensors
+from harness.training.checkpoints import folder, frozen, limits, own
 from harness.training.checkpoints.writing import Writer
 from harness.training.context import Context
+from harness.training.fingerprints import fingerprints
 from harness.training.lightning.trainer import StageTrainer
 from harness.training.reporting import loggers
 from harness.training.runtime import Saves
-from harness.training.state import LoopState, Samples, SavedState
+from harness.training.state import Ending, Horizon, LoopState, RankState, Samples, SavedState
 from harness.training.stopping import Stopped, StopRequest
 
 _HYPERPARAMETERS = ("hyper_parameters", "hparams_name", "hparams_type")
@@ -43,6 +47,22 @@ def _is_reserve_needless(longest_validation: float, saving: float, between_valid
     return longest_validation < max(5.0, saving) and saving > 0.01 * between_validations
 
 
+def _lightnings_state(trainer: StageTrainer) -> dict[str, Any]:
+    state = trainer.checkpoint_connector.dump_checkpoint(weights_only=False)
+    # Hyperparameters can be any objects, and the pipeline makes them again.
+    state = {key: value for key, value in state.items() if not key.endswith(_HYPERPARAMETERS)}
+    state["state_dict"] = tensors.plain_keys(state["state_dict"])
+    module, waiting = trainer.lightning_module, trainer.strategy.waiting_optimizers
+    return state | {optimizers.KEY: optimizers.save(module, trainer.optimizers, waiting)}
+
+
+def _is_small(state: Any) -> bool:
+    """Whether a callback's state is counters and scores, as opposed to weights."""
+    sizes: list[int] = []
+    tensors.replace(state, lambda _, tensor: sizes.append(tensor.numel()))
+    return all(size == 1 for size in sizes)
+
+
 class Checkpointer(Saves):
     """Saves at an interval, on a signal and at the end. The training loops call it wherever a save is possible."""
 
@@ -52,6 +72,7 @@ class Checkpointer(Saves):
         self._context, self._world, self._metrics_file = context, world, metrics_file
         self._settings = context.stage.checkpoint
         self._saved_step = 0
+        self._ending: Ending | None = None
         self._waits_for_validation = self._in_reserve = False
         self._validation_began = self._longest_validation = self._seconds_to_save = 0.0
         self._last_validation_ended = time.monotonic()
@@ -62,6 +83,13 @@ class Checkpointer(Saves):
         self._trainable = {name: each.requires_grad for name, each in tensors.parameters(module).items()}
         self._frozen = frozen.Frozen(module, {} if self._settings.save_frozen else reproducible)
         self._saved_step = step
+
+    def note_horizon(self, trainer: StageTrainer, earlier: Horizon | None) -> None:
+        """Called once the schedulers are built. `earlier` is that of the checkpoint that the stage resumes from."""
+        self._horizon = limits.describe(trainer)
+        if earlier is not None:
+            limits.check(earlier, self._horizon)
+            self._horizon["schedulers"] = earlier["schedulers"]  # these are the ones that are restored
 
     def between_steps(self, trainer: StageTrainer) -> None:
         self._drop_reserve()
@@ -94,15 +122,27 @@ class Checkpointer(Saves):
         self._waits_for_validation = trainer.strategy.reduce_boolean_decision(needless)
         self._drop_reserve()
 
+    def before_ending(self, trainer: StageTrainer) -> None:
+        """Remember what the last hooks may change. But a `ModelCheckpoint` has to know of the files that they write."""
+        states = {each.state_key: each.state_dict() for each in trainer.callbacks if not isinstance(each, Checkpoint)}
+        small = {key: copy.deepcopy(state) for key, state in states.items() if state and _is_small(state)}
+        self._ending = Ending(callbacks=small, changed=None)
+        self._weights_before_ending = fingerprints(tensors.parameters(trainer.lightning_module))
+        self._stopped_early = trainer.should_stop
+
     def after_last_step(self, trainer: StageTrainer) -> None:
-        self._save(trainer, wait=True)
+        if self._ending is not None:
+            before, now = self._weights_before_ending, fingerprints(tensors.parameters(trainer.lightning_module))
+            changed = next((name for name in now if now[name] != before.get(name)), None)
+            self._ending["changed"] = next(filter(None, self._world.control.all_gather_object(changed)), None)
+        self._save(trainer, wait=True, last=True)
 
     def close(self) -> None:
         self._writer.close()
 
     def _save_and_stop(self, trainer: StageTrainer) -> NoReturn:
-        self._save(trainer, wait=True)
-        log.info("Saved step %d.", trainer.global_step)
+        if self._save(trainer, wait=True):
+            log.info("Saved step %d.", trainer.global_step)
         raise Stopped
 
     def _hold_in_reserve(self, trainer: StageTrainer) -> None:
@@ -117,13 +157,25 @@ class Checkpointer(Saves):
             with self._world.guard.patiently("saving"):
                 self._writer.wait()
 
-    def _save(self, trainer: StageTrainer, *, wait: bool = False, only_if: Callable[[], bool] | None = None) -> None:
+    def _save(
+        self,
+        trainer: StageTrainer,
+        *,
+        wait: bool = False,
+        last: bool = False,
+        only_if: Callable[[], bool] | None = None,
+    ) -> bool:
+        """Returns whether the weights were fit to be saved."""
+        module, step = trainer.lightning_module, trainer.global_step
         with self._world.guard.patiently("saving"):
             began = time.monotonic()
+            if only_if is None:
+                self._saved_step = step
+            if not trainer.strategy.runtime.allows_saving(module, step):
+                self._writer.wait()
+                return False
             loop = trainer.fit_loop.loop_state()
-            state = trainer.checkpoint_connector.dump_checkpoint(weights_only=False)
-            # Hyperparameters can be any objects, and the pipeline makes them again.
-            state = {key: value for key, value in state.items() if not key.endswith(_HYPERPARAMETERS)}
+            state = _lightnings_state(trainer)
             state["loops"]["fit_loop"] = loop["loop"]
             unchanged = self._frozen.unchanged(self._world.control)
             left_out = {key: values for key, values in unchanged.items() if key in state["state_dict"]}
@@ -131,18 +183,22 @@ class Checkpointer(Saves):
                 del state["state_dict"][key]
             # A validation that is still to come adds its values to the last line of metrics.jsonl.
             written, open_row = self._metrics_file.mark(row_stays_open=loop["validates"])
-            state["harness"] = self._saved_state(trainer, loop, left_out, open_row)
-            step, logged_step = trainer.global_step, trainer.logged_step + loop["validates"]
+            differing, split = own.differing(state, module, self._world.control)
+            state["harness"] = saved = self._saved_state(trainer, loop, left_out, open_row)
+            saved["split_optimizers"] = split
+            if last:
+                saved["ending"] = self._ending
+                saved["stopped_by"] = saved["stopped_by"] if self._stopped_early else None
+            logged_step = trainer.logged_step + loop["validates"]
             manifest = folder.Manifest(
                 folder.FORMAT, uuid.uuid4().hex, step, self._world.size, logged_step, written, {}
             )
-            module, optimizers = trainer.lightning_module, trainer.optimizers
-            self._writer.save(manifest, state, loop["own"], module, optimizers, self._save_plugins, only_if)
+            mine: RankState = {**loop["own"], "differing": differing}
+            self._writer.save(manifest, state, mine, module, trainer.optimizers, self._save_plugins, only_if)
             self._seconds_to_save = time.monotonic() - began
-            if only_if is None:
-                self._saved_step = step
             if wait:
                 self._writer.wait()
+        return True
 
     def _saved_state(
         self, trainer: StageTrainer, loop: LoopState, left_out: Samples, open_row: dict[str, Any] | None
@@ -159,6 +215,7 @@ class Checkpointer(Saves):
             replicas=replicas_of(trainer),
             stopped_by=stop_settings(stage) if trainer.should_stop else None,
             thawed_or_frozen={name: now for name, now in trainable.items() if now != self._trainable.get(name, now)},
+            horizon={**self._horizon, "readers": list(trainer.limit_readers)},
         )
 
     def _save_plugins(self, parent: Path) -> None:

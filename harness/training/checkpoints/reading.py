@@ -75,6 +75,10 @@ def _refuse(*_: Any) -> None:
 def read_state(checkpoint: Path, allow_pickle: bool, *, needed: tuple[str, ...] | None = None) -> dict[str, Any]:
     """Lightning's checkpoint, with placeholders for its large tensors."""
     state: dict[str, Any] = load_file(checkpoint / STATE, allow_pickle, needed=needed)
+    # The first release stored the names that `torch.compile` gives.
+    state["state_dict"] = tensors.plain_keys(state["state_dict"])
+    for key in ("frozen", "thawed_or_frozen"):
+        state["harness"][key] = tensors.plain_keys(state["harness"][key])
     return state
 
 
@@ -85,7 +89,7 @@ def fill(checkpoint: Path, state: dict[str, Any], named: Mapping[str, Tensor]) -
     template: dict[str, Tensor] = {}
 
     def allocate(_: tensors.KeyPath, placeholder: dict[str, str]) -> Tensor:
-        key, like = placeholder[PLACEHOLDER], named.get(placeholder["like"])
+        key, like = placeholder[PLACEHOLDER], named.get(tensors.plain_key(placeholder["like"] or ""))
         shape, dtype = stored[key].size, stored[key].properties.dtype
         sharded = isinstance(like, DTensor) and like.shape == shape
         template[key] = (

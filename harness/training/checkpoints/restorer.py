@@ -12,13 +12,14 @@ from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
 from harness.training import tensors
-from harness.training.checkpoints import folder, reading, relocation, weights
+from harness.training.checkpoints import folder, limits, own, reading, relocation, weights
 from harness.training.checkpoints.checkpointer import replicas_of, stop_settings
 from harness.training.context import Context
 from harness.training.files import set_aside
+from harness.training.lightning.history import without_own_generators
 from harness.training.lightning.trainer import StageTrainer
 from harness.training.reporting.loggers import MetricsFile
-from harness.training.state import LoopState, Samples, SavedState
+from harness.training.state import Horizon, LoopState, RankState, Samples, SavedState
 
 _RESTORED = ("state_dict", "loops", "callbacks", "optimizer_states", "lr_schedulers")
 
@@ -44,6 +45,12 @@ class Restorer:
         self.needs_samples = has_folder or self._stage.ckpt_path is not None
         """Whether it may meet a checkpoint that leaves out frozen parameters."""
         self._saved: SavedState | None = None
+        self._own = RankState()
+
+    @property
+    def horizon(self) -> Horizon | None:
+        """What the run that is resumed was sized for. It is known once the weights are loaded."""
+        return self._saved.get("horizon") if self._saved else None
 
     def load_weights(self, trainer: StageTrainer, samples: Samples, frozen_names: Collection[str]) -> Samples:
         """Give the module its weights, and the callbacks and the data module their state.
@@ -75,10 +82,8 @@ class Restorer:
             return
         saved = self._saved
         state = LoopState(position=saved["position"], logged=saved["logged"], validates=saved.get("validates", False))
-        own = folder.own_state(self._path, self._world.rank)
-        if saved["replicas"] == replicas_of(trainer) and own.exists():
-            state["own"] = reading.load_file(own, self._allow_pickle)
-        trainer.fit_loop.resumed = state
+        trainer.fit_loop.resumed = state | {"own": self._own}
+        trainer.fit_loop.history.saved = self._own.get("history")
         row = saved.get("open_row")
         if row and self.metrics_file:
             self.metrics_file.log_metrics(row, row["step"])
@@ -101,10 +106,42 @@ class Restorer:
         if left_out:
             weights.check_left_out(left_out, self.load_weights_from(module, samples, only=left_out), path)
         state = reading.fill(path, state, tensors.parameters(module))
-        state["state_dict"].update({key: value for key, value in module.state_dict().items() if key in left_out})
+        built = tensors.plain_keys(module.state_dict())
+        state["state_dict"].update({key: value for key, value in built.items() if key in left_out})
+        self._own = self._read_own(trainer, path, saved)
+        own.put_back(state, self._own.pop("differing", []))
+        if (ending := saved.get("ending")) and self._has_a_higher_limit(trainer, saved):
+            state["callbacks"].update(ending["callbacks"])
+            if ending["changed"]:
+                log.warning(
+                    "A hook changed %s as training ended, so this run will differ from one that had the higher limit "
+                    "from its start.",
+                    ending["changed"],
+                )
+        state["state_dict"] = tensors.fit_keys(state["state_dict"], module)
         relocation.follow(state | {"harness": saved}, path, trainer.checkpoint_callbacks)
-        trainer.checkpoint_connector.load(state, path)
+        with trainer.fit_loop.history.attributes.loading():
+            trainer.checkpoint_connector.load(state, path)
         return left_out
+
+    def _has_a_higher_limit(self, trainer: StageTrainer, saved: SavedState) -> bool:
+        return limits.raised(saved["horizon"]["limits"], limits.of(trainer)) is not None
+
+    def _read_own(self, trainer: StageTrainer, path: Path, saved: SavedState) -> RankState:
+        """On another layout, no rank has a state of its own, and all take the attributes of rank 0."""
+        same_layout = saved["replicas"] == replicas_of(trainer)
+        file = folder.own_state(path, self._world.rank if same_layout else 0)
+        found: RankState = reading.load_file(file, self._allow_pickle) if file.exists() else {}
+        if same_layout:
+            return found
+        if saved.get("split_optimizers") and self._others_differ(path):
+            log.warning("Each rank kept a part of the optimizer's state. On another layout, all get rank 0's.")
+        return RankState(history=without_own_generators(found["history"])) if "history" in found else RankState()
+
+    def _others_differ(self, path: Path) -> bool:
+        """Not with an optimizer that gathers its state on rank 0 for a checkpoint."""
+        second = reading.load_file(folder.own_state(path, 1), self._allow_pickle)
+        return any(keys[0] == own.OPTIMIZERS for keys, _ in second["differing"])
 
     def _take_over(self, trainer: StageTrainer, path: Path, samples: Samples) -> None:
         module, fits = trainer.lightning_module, self._stage.action == "fit"

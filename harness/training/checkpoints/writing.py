@@ -78,7 +78,7 @@ class Writer:
                 partial.mkdir(parents=True)
             self._world.control.barrier()
             save_plugins(partial / folder.PLUGINS)
-        files = {} if own is None else {folder.own_state(partial, self._world.rank): _serialize(own)}
+        files = {folder.own_state(partial, self._world.rank): _serialize(own)}
         skeleton = self._copy(state, tensors.parameters(module), optimizers)
         if self._world.rank == 0:
             files[partial / folder.STATE] = _serialize(skeleton)
@@ -112,8 +112,7 @@ class Writer:
         names = {id(parameter): name for name, parameter in named.items()}
         optimized = [[names.get(id(p)) for group in each.param_groups for p in group["params"]] for each in optimizers]
         # Parameters and their optimizer state are the same on all ranks, so the ranks share the work.
-        replicated = not any(hasattr(optimizer, "consolidate_state_dict") for optimizer in optimizers)
-        writers = tensors.balance(named, self._world.size) if replicated else {}
+        writers = {} if state["harness"]["split_optimizers"] else tensors.balance(named, self._world.size)
         reusable, self._copies = self._copies, {}
 
         def place(path: tensors.KeyPath, tensor: Tensor) -> Any:

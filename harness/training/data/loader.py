@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from harness.compat.loaders import stop_workers
 from harness.distributed.group import Group
+from harness.errors import PipelineError
 from harness.training.context import Batch, Context
 from harness.training.seeding import derive
 from harness.training.stopping import STOP_SIGNALS
@@ -26,6 +27,8 @@ class QueuedBatch(NamedTuple):
     batch: Batch
     dummy: bool
     """Run only to keep pace with the other replicas: nothing that comes of it counts."""
+    indexed: bool = True
+    """Whether `batch.indices` are those of a dataset."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,28 @@ class EpochStart:
     accumulation: int = 1
     consumed: tuple[tuple[int, int], ...] = ()
     """The epoch's earlier part, as (replicas, micro_batches) for each layout that it ran on."""
-    cycles: bool = False
-    """Whether Lightning starts a loader again that ends before the others."""
+    turn: int = 0
+    """Tells apart the validations in the middle of an epoch."""
+    mode: str = "sequential"
+    """How Lightning combines the loaders. A single one is always `sequential`."""
+    number: int = 0
+    """This loader's place among them."""
+    lengths: tuple[int, ...] | None = None
+    """The batches that one process would get from each of them, if all are known."""
+    spreads: bool = True
+    """Whether evaluation may regroup its last samples, which would pair them otherwise with another loader's."""
+
+    @property
+    def cycles(self) -> bool:
+        """Whether Lightning starts a loader again that ends before the others."""
+        return self.mode == "max_size_cycle"
+
+
+@dataclass(frozen=True)
+class Dummy:
+    """A loader's dummy batch, which has to go if a loader beside it has a real one."""
+
+    data: Any
 
 
 class Loader(ABC):
@@ -54,6 +77,7 @@ class Loader(ABC):
         self.training = loop == "train"
         self.dp = context.groups["dp"]
         self.position: EpochStart | None = None
+        self._passes = 0
         self.has_state = all(hasattr(original, name) for name in ("state_dict", "load_state_dict"))
         if self.has_state:  # Lightning saves the loaders that have these two, and matches them up by their order
             self.state_dict, self.load_state_dict = self._state, self._load_state
@@ -72,7 +96,7 @@ class Loader(ABC):
 
     def begin(self, position: EpochStart) -> None:
         """Get ready for an epoch. All ranks call this together."""
-        self.position = position
+        self.position, self._passes = position, 0
         self.queued.clear()
 
     def __iter__(self) -> Iterator[Any]:
@@ -83,8 +107,24 @@ class Loader(ABC):
         stop_workers(self._inner)
         return self.original
 
-    def seed(self, *key: object) -> int:
-        return derive(self.context.stage.seed, self.context.stage.name, self.loop, *key)
+    def seed(self, position: EpochStart, purpose: str, *key: object, passes: int = 0) -> int:
+        """For one pass over this loader in an epoch. The first pass of the first loader has the shortest key."""
+        which = (position.number, position.turn, passes)
+        stage = self.context.stage
+        return derive(stage.seed, stage.name, self.loop, purpose, position.epoch, *key, *(which if any(which) else ()))
+
+    def _queue(self, queued: QueuedBatch, data: Any) -> Any:
+        """Note a batch that is about to be yielded, and return what to yield."""
+        assert self.position is not None
+        self.queued.append(queued)
+        return Dummy(data) if queued.dummy and self.position.mode == "max_size" else data
+
+    def _ended_short(self, got: int, length: int, causes: str) -> PipelineError:
+        return PipelineError(
+            f"the {self.loop} loader ended after {got} of the {length} batches that its length promises, so Lightning "
+            f"would skip what is due at its end, or evaluate less; {causes}",
+            key="data",
+        )
 
     @abstractmethod
     def batches(self, position: EpochStart) -> Iterator[Any]: ...

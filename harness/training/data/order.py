@@ -2,8 +2,8 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count, islice
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -14,6 +14,8 @@ from harness.distributed.group import Group
 from harness.training.seeding import derive, reseed
 
 Batches = Iterable[Sequence[Any]]
+Firsts = dict[Hashable, int]
+"""Where in the epoch each sample comes first. It may leave out those that come only once."""
 
 
 def is_stock(batches: Batches) -> bool:
@@ -34,9 +36,37 @@ def order(batches: Batches, seed: int) -> Batches:
     return list(map(_plain, batches))
 
 
+def firsts(batches: Batches) -> Firsts:
+    """For an order that is read as needed, the answer grows as that is read."""
+    if isinstance(batches, _Stock | _Endless):
+        return batches.firsts
+    found: Firsts = {}
+    if len(set(map(_key, chain.from_iterable(batches)))) < sum(map(len, batches)):
+        for _ in _noting(batches, found):
+            pass
+    return found
+
+
+def spread(batches: Batches, replicas: int) -> Batches:
+    """`batches` with the samples of the last global micro-batch shared evenly, so that no replica goes without."""
+    return _Spread(batches, replicas) if sized_len(batches) else batches
+
+
 def _plain(batch: Sequence[Any]) -> list[Any]:
     """An index that is an element of a tensor would take that whole tensor along, wherever it is pickled."""
     return [index.item() if isinstance(index, Tensor) and index.ndim == 0 else index for index in batch]
+
+
+def _key(index: Any) -> Hashable:
+    return index if type(index) is int else repr(index)
+
+
+def _noting(batches: Batches, found: Firsts) -> Iterator[Sequence[Any]]:
+    places = count()
+    for batch in batches:
+        for index, place in zip(batch, places, strict=False):
+            found.setdefault(_key(index), place)
+        yield batch
 
 
 def agree(batches: Batches, group: Group) -> Batches:
@@ -50,10 +80,13 @@ def agree(batches: Batches, group: Group) -> Batches:
 class _Stock:
     def __init__(self, batches: Any, seed: int) -> None:
         self._batches, self._seed = batches, seed
+        self.firsts: Firsts = {}
 
     def __iter__(self) -> Iterator[Sequence[Any]]:
+        sampler = self._batches.sampler
+        repeats = getattr(sampler, "replacement", False) or len(sampler) > len(sampler.data_source)
         reseed(self._seed)
-        yield from self._batches
+        yield from _noting(self._batches, self.firsts) if repeats else self._batches
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -64,13 +97,27 @@ class _Endless:
 
     def __init__(self, batches: Batches, seed: int) -> None:
         self._batches, self._seed = batches, seed
+        self.firsts: Firsts = {}
 
     def __iter__(self) -> Iterator[Sequence[Any]]:
         reseed(self._seed)
-        numbers = count()
-        for batch in self._batches:
-            yield _plain(batch)
-            reseed(derive(self._seed, next(numbers)))
+        for number, batch in enumerate(_noting(map(_plain, self._batches), self.firsts)):
+            yield batch
+            reseed(derive(self._seed, number))
+
+
+class _Spread:
+    def __init__(self, batches: Any, replicas: int) -> None:
+        self._batches, self._untouched = batches, (len(batches) - 1) // replicas * replicas
+        samples = list(chain.from_iterable(islice(batches, self._untouched, None)))
+        rest, (size, larger) = iter(samples), divmod(len(samples), replicas)
+        self._last = [list(islice(rest, size + (rank < larger))) for rank in range(min(replicas, len(samples)))]
+
+    def __iter__(self) -> Iterator[Sequence[Any]]:
+        return chain(islice(self._batches, self._untouched), self._last)
+
+    def __len__(self) -> int:
+        return self._untouched + len(self._last)
 
 
 class SeededIndices(list[Any]):
@@ -80,15 +127,28 @@ class SeededIndices(list[Any]):
     finds the generators seeded for the batch.
     """
 
-    def __init__(self, indices: Sequence[Any], seed: int) -> None:
+    def __init__(self, indices: Sequence[Any], seed: int, repeats: Mapping[int, int]) -> None:
+        """`repeats` has the place in the epoch of each sample, by its number here, that the epoch has had before."""
         super().__init__(indices)
-        self._seed = seed
-        reseed(derive(seed, *indices[:1]))
+        self._seed, self._repeats = seed, repeats
+        reseed(self._seed_of(0) if len(indices) else derive(seed))
+
+    @classmethod
+    def at(cls, place: int, indices: Sequence[Any], real: int, seed: int, found: Firsts) -> "SeededIndices":
+        """For a batch whose first `real` samples lie in the epoch from `place` on."""
+        places = {number: place + number for number in range(real if found else 0)}
+        repeats = {number: at for number, at in places.items() if found.get(_key(indices[number]), at) != at}
+        return cls(indices, seed, repeats)
+
+    def _seed_of(self, number: int) -> int:
+        if number in self._repeats:
+            return derive(self._seed, self[number], "again", self._repeats[number])
+        return derive(self._seed, self[number])
 
     def __iter__(self) -> Iterator[Any]:
-        for index in super().__iter__():
-            reseed(derive(self._seed, index))
+        for number, index in enumerate(super().__iter__()):
+            reseed(self._seed_of(number))
             yield index
 
-    def __reduce__(self) -> tuple[type, tuple[list[Any], int]]:
-        return SeededIndices, (self.copy(), self._seed)
+    def __reduce__(self) -> tuple[type, tuple[list[Any], int, Mapping[int, int]]]:
+        return SeededIndices, (self.copy(), self._seed, self._repeats)

@@ -29,6 +29,13 @@ class SizedIterable(UnsizedIterable):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_like"), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A hook that sets `trainer.train_dataloader.batch_sampler.batch_size` means the user's batch sampler."""
+        if name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            setattr(self._like, name, value)
+
 
 @dataclass(frozen=True)
 class Single:

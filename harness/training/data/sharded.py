@@ -4,20 +4,21 @@ import logging
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
-from harness.compat.loaders import copy_with
+from harness.compat.loaders import changed_settings, copy_with, stop_workers
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.context import Batch, Context
-from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart, set_epoch
-from harness.training.data.order import Batches, SeededIndices, agree, is_stock, order
+from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart
+from harness.training.data.order import Batches, Firsts, SeededIndices, firsts, spread
+from harness.training.data.passes import Passes
 from harness.training.data.samplers import Single, SizedIterable, UnsizedIterable, batch_sampler_of, shards_itself
 
 _MOST_BATCHES_TO_COUNT = 200_000
@@ -35,36 +36,80 @@ class BatchSharding:
     """Whether a loader lives through all epochs, so that its sampler's state depends on the earlier ones."""
     stands_for: int = 1
     """The replicas whose batches this one takes in turn, as the reference of `harness verify` does."""
+    seeded_alike: bool = True
+    """Whether the user left the ranks with equal global generators. A loader that shards itself may rely on that."""
 
 
 class ShardedLoader(Loader):
     """Has a plugin shard the batches of the user's loader, and loads this replica's through a copy of that loader."""
+
+    _source: Batches
 
     def __init__(
         self, original: DataLoader[Any], context: Context, control: Group, loop: str, sharding: BatchSharding
     ) -> None:
         super().__init__(original, context, control, loop)
         self._sharding = sharding
-        self._source = batch_sampler_of(original, keep_last=loop == "predict")
-        self.batch_size: int | None = getattr(self._source, "batch_size", None)
+        self._copied: dict[str, Any] = {}
+        self._view: DataLoader[Any] | None = None
+        self._viewed: dict[str, Any] = {}
+        self._inner = None
+        self.follow_original()
         self.sharded_by_user = shards_itself(self._source, self.dp.size) or not sharding.shards
+        peers = context.groups["sp"] if self.sharded_by_user else control
+        self._orders = Passes(self._order_seed, peers, replays=self.training and sharding.replays)
         self._batches: Batches = self._source
-        self._ordered_epochs = 0
-        self._earlier_batches = self._skip = 0
+        self._firsts: Firsts = {}
+        self._earlier_batches = self._earlier_samples = self._skip = 0
         self._length: int | None = None
         self._agreed_batches: int | None = None
+        self._spread = False
         self._requested: deque[QueuedBatch] = deque()
-        self._inner = self._copy(SizedIterable(self._requests, self.__len__))
+
+    def follow_original(self) -> None:
+        """Take up what a hook has changed in the user's loader. As in Lightning, that counts from the next epoch."""
+        if self._view is not None:
+            vars(self.original).update(changed_settings(self._view, self._viewed))
+        self._view = None
+        self._source = batch_sampler_of(self.original, keep_last=self.loop == "predict")
+        self.batch_size: int | None = getattr(self._source, "batch_size", None)
+        if changed_settings(self.original, self._copied):
+            stop_workers(self._inner)
+            self._inner, self._copied = (
+                self._copy(SizedIterable(self._requests, self.__len__)),
+                dict(vars(self.original)),
+            )
+
+    def parts(self) -> dict[str, object]:
+        """The user's objects whose attributes decide what is loaded, by their paths from the loader."""
+        loader = self.original
+        parts = {"": loader, ".dataset": loader.dataset, ".collate_fn": loader.collate_fn}
+        if sized_len(self._source) is not None:  # the state of an endless sampler comes back by reading it again
+            inner = getattr(loader.batch_sampler, "sampler", loader.sampler)
+            parts |= {".batch_sampler": loader.batch_sampler, ".sampler": inner}
+        return {path: part for path, part in parts.items() if hasattr(part, "__dict__")}
+
+    @property
+    def source_length(self) -> int | None:
+        """The batches that one process would get, unless the loader shards itself."""
+        return None if self.sharded_by_user else sized_len(self._source)
+
+    def catch_up(self, position: EpochStart) -> None:
+        self._orders.catch_up(self._source, position)
 
     def begin(self, position: EpochStart) -> None:
         first = self.position is None
         super().begin(position)
-        batches = self._order(position.epoch)
+        self._orders.begin(self._source, position)
+        batches = self._orders[0] if self.training else self._beside_others(position)
+        self._firsts = firsts(batches)
+        self._spread = not self.training and position.spreads and self._can_spread()
         earlier = list(position.consumed)
         self._skip = earlier.pop()[1] if earlier and earlier[-1][0] == self.dp.size else 0
+        self._earlier_batches, self._earlier_samples = sum(micro_batches for _, micro_batches in earlier), 0
         for size, micro_batches in earlier:
             batches = self._unconsumed(batches, size, micro_batches)
-        self._batches, self._earlier_batches = batches, sum(micro_batches for _, micro_batches in earlier)
+        self._batches = spread(batches, self.dp.size) if self._spread else batches
         self._length = self._agreed_batches = None
         if first:
             self._check_answer()
@@ -86,9 +131,49 @@ class ShardedLoader(Loader):
 
     def batches(self, position: EpochStart) -> Iterator[Any]:
         self._requested.clear()
+        length = self._choose_pass(position)
+        # Workers get their seeds from this, and a `worker_init_fn` may seed a generator of its own from theirs.
+        self._inner.generator.manual_seed(self.seed(position, "workers", self.dp.rank, self._skip, passes=self._passes))
+        got = self._skip
         for data in self._inner:
-            self.queued.append(self._requested.popleft())
-            yield data
+            if not self._requested:
+                raise PipelineError(
+                    f"{type(self.original).__name__} yields batches that its batch sampler was not asked for, so they "
+                    "cannot be sharded; set `use_distributed_sampler: false` and give it a `DistributedSampler`",
+                    key="data",
+                )
+            got += 1
+            if got == length and self.training:
+                self._orders.warn_if_changed()
+            yield self._queue(self._requested.popleft(), data)
+        if length is not None and got < length:
+            causes = "look for a `StopIteration` in the dataset or in `collate_fn`, and for batches that it leaves out"
+            raise self._ended_short(got, length, causes)
+        self._passes, self._skip = self._passes + 1, 0
+
+    def _choose_pass(self, position: EpochStart) -> int | None:
+        """Returns its length. In a resumed epoch, a short loader may have gone round already."""
+        while True:
+            if self._passes:
+                self._batches = self._orders[self._passes]
+                self._firsts = firsts(self._batches)
+            length = self._agreed_batches or sized_len(self._shares())
+            if not (position.cycles and length and self._skip >= length):
+                return length
+            self._passes, self._skip = self._passes + 1, self._skip - length
+
+    def _beside_others(self, position: EpochStart) -> Batches:
+        """In evaluation, cut or repeat the batches to the steps of one process, before any are dealt to a replica."""
+        if position.lengths is None or position.mode not in ("min_size", "max_size_cycle") or not min(position.lengths):
+            return self._orders[0]
+        steps = (max if position.cycles else min)(position.lengths)
+        return list(islice(chain.from_iterable(self._orders[number] for number in count()), steps))
+
+    def _can_spread(self) -> bool:
+        """Not where the user's sampler chooses which samples go together, or the module may need full batches."""
+        source = self._source
+        regroups = type(source) is BatchSampler and not source.drop_last and not self.sharded_by_user
+        return regroups and self.dp.size > 1 and self.global_batch(1) == (self.batch_size or 0) * self.dp.size
 
     def global_batch(self, accumulation: int) -> int | None:
         """The samples of a full optimizer step, found by sharding one global micro-batch of full batches."""
@@ -105,16 +190,15 @@ class ShardedLoader(Loader):
         def indices() -> Iterator[Sequence[Any]]:
             return (share.indices for share in self._shares() if len(share.indices))
 
-        return copy_with(self._copy(SizedIterable(indices, self.__len__, self._source)), persistent_workers=False)
+        if self._view is None:
+            shown = SizedIterable(indices, self.__len__, self.original.batch_sampler or self._source)
+            self._view = copy_with(self._copy(shown), persistent_workers=False)
+            self._viewed = dict(vars(self._view))
+        return self._view
 
-    def _order(self, epoch: int) -> Batches:
-        # A sampler that shuffles in place, or owns a generator, gets to its state by living through the epochs again.
-        replays = self.training and self._sharding.replays and not is_stock(self._source)
-        for each in range(min(self._ordered_epochs, epoch) if replays else epoch, epoch + 1):
-            set_epoch(self._source, each)
-            batches = order(self._source, self.seed("order", each))
-        self._ordered_epochs = epoch + 1
-        return agree(batches, self.context.groups["sp"] if self.sharded_by_user else self.control)
+    def _order_seed(self, position: EpochStart, passes: int) -> int:
+        own = self.sharded_by_user and not self._sharding.seeded_alike and self.dp.rank
+        return self.seed(position, "order", *([own] if own else []), passes=passes)
 
     def _shard(self, batches: Batches, rank: int, size: int) -> Iterable[Share]:
         shares: Iterable[Share] | None = None
@@ -151,6 +235,8 @@ class ShardedLoader(Loader):
         shares = chain.from_iterable(islice(self._shard(batches, rank, size), micro_batches) for rank in range(size))
         consumed = Counter(index for share in shares for index in share.indices[: share.real])
 
+        self._earlier_samples += consumed.total()
+
         def rest() -> Iterator[list[Any]]:
             left = consumed.copy()
             for batch in batches:
@@ -167,20 +253,20 @@ class ShardedLoader(Loader):
 
     def _requests(self) -> Iterator[SeededIndices]:
         assert self.position is not None
-        seed = self.seed("sample", self.position.epoch)
-        for queued in self._batches_to_load(self.position):
+        # Loaders that shard themselves may give several replicas the same sample, as repeated augmentation does.
+        own = [self.dp.rank] if self.sharded_by_user and self.dp.rank else []
+        seed = self.seed(self.position, "sample", *own, passes=self._passes)
+        for queued, place in self._batches_to_load(self.position):
             self._requested.append(queued)
-            yield SeededIndices(queued.batch.indices, seed)
+            yield SeededIndices.at(place, queued.batch.indices, queued.batch.count, seed, self._firsts)
 
-    def _batches_to_load(self, position: EpochStart) -> Iterator[QueuedBatch]:
+    def _batches_to_load(self, position: EpochStart) -> Iterator[tuple[QueuedBatch, int]]:
+        """Each with the place of its first sample in the pass."""
         shares = iter(self._shares())
         if self._agreed_batches is not None:
             shares = islice(chain(shares, repeat(Share((), 0, 0, 0))), self._agreed_batches)
-        skip, self._skip = self._skip, 0  # only the first pass resumes
-        done = self._earlier_batches + skip
-        if position.cycles and (length := sized_len(self)):  # a short loader may have gone round already
-            skip %= length
-        shares = islice(shares, skip, None)
+        done = self._earlier_batches + self._skip
+        in_pass = self._earlier_samples + sum(share.total for share in islice(shares, self._skip))
         accumulation, place = position.accumulation, 0
         while step := list(islice(shares, accumulation - done % accumulation)):
             done += len(step)
@@ -192,8 +278,8 @@ class ShardedLoader(Loader):
                 indices = share.indices if self.training else share.indices[: share.real]
                 dummy = len(indices) == 0
                 batch = Batch(self._dummy() if dummy else indices, share.real, place + share.start, total, scale)
-                yield QueuedBatch(batch, dummy)
-                place += share.total
+                yield QueuedBatch(batch, dummy), in_pass + share.start
+                place, in_pass = place + share.total, in_pass + share.total
 
     def _check_answer(self) -> None:
         if not all(isinstance(share, Share) for share in islice(self._shard(self._batches, 0, self.dp.size), 1)):
@@ -205,7 +291,7 @@ class ShardedLoader(Loader):
     def _dummy(self) -> Sequence[Any]:
         if (batch := next(iter(self._batches), None)) is None:
             raise PipelineError("this replica's loader is empty while others' are not; let harness shard the loader")
-        return batch
+        return batch[:1] if self._spread else batch
 
     def _report_padding(self) -> None:
         if self.dp.size > 1 and (sized_len(self._batches) or _MOST_BATCHES_TO_COUNT) < _MOST_BATCHES_TO_COUNT:

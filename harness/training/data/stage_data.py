@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
+from harness.training import tensors
 from harness.training.context import Context
-from harness.training.data.loader import EpochStart, Loader
+from harness.training.data.loader import Dummy, EpochStart, Loader, QueuedBatch
 from harness.training.data.sharded import BatchSharding, ShardedLoader
 from harness.training.data.stream import StreamLoader
-from harness.training.seeding import derive, reseed
+from harness.training.seeding import GENERATORS, derive, next_seed, reseed
 from harness.training.state import DataPosition
 
 log = logging.getLogger(__name__)
@@ -28,13 +30,19 @@ class StageData:
         self.device = world.device
         self.dummy = False
         self.in_batch = False
+        self._current: QueuedBatch | None = None
         self._earlier: tuple[tuple[int, int], ...] = ()
         self._shape: DataPosition = {}
 
-    def wrap(self, loader: Any, loop: str) -> Loader:
+    def note_generators(self) -> None:
+        """Learn whether the user's code has left the ranks' global generators alike. Collective."""
+        seeds = self._world.control.all_gather_object(next_seed(), label="the ranks' seeds")
+        self._sharding = replace(self._sharding, seeded_alike=len(set(seeds)) == 1)
+
+    def wrap(self, loader: Any, loop: str, *, by_index: bool = True) -> Loader:
         if isinstance(loader, Loader):  # Lightning writes its loaders back into a user's CombinedLoader
             loader = loader.original
-        if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        if by_index and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
             sharded = ShardedLoader(loader, self._context, self._world.control, loop, self._sharding)
             if self._sharding.stands_for == 1 or not sharded.sharded_by_user:
                 return sharded
@@ -45,25 +53,57 @@ class StageData:
             )
         return StreamLoader(loader, self._context, self._world.control, loop)
 
+    def starts(self, loaders: Sequence[Loader], start: EpochStart, mode: str) -> list[EpochStart]:
+        """Each loader's own, for loaders that Lightning combines in `mode`. They first take up any changes."""
+        sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
+        for loader in sharded:
+            loader.follow_original()
+        if len(loaders) > 1 and mode != "sequential":
+            known = tuple(length for loader in sharded if (length := loader.source_length) is not None)
+            alike = len({(sized_len(loader.dataset), loader.batch_size) for loader in sharded}) == 1
+            lengths = known if len(known) == len(loaders) else None
+            start = replace(
+                start, mode=mode, lengths=lengths, spreads=alike and lengths is not None and len(set(lengths)) == 1
+            )
+        return [replace(start, number=number) for number in range(len(loaders))]
+
+    def begin(self, loaders: Sequence[Loader], start: EpochStart, mode: str) -> None:
+        """Start an evaluation or a prediction."""
+        for loader, own in zip(loaders, self.starts(loaders, start, mode), strict=True):
+            loader.begin(own)
+
+    def catch_up(self, loaders: Sequence[Loader], start: EpochStart, mode: str) -> None:
+        """Take the samplers of a resumed run through the epochs that are past."""
+        for loader, own in zip(loaders, self.starts(loaders, start, mode), strict=True):
+            if isinstance(loader, ShardedLoader):
+                loader.catch_up(own)
+
     def begin_training(
-        self, loaders: Sequence[Loader], start: EpochStart, saved: DataPosition | None, *, used_up: bool
+        self, loaders: Sequence[Loader], start: EpochStart, mode: str, saved: DataPosition | None, *, used_up: bool
     ) -> bool:
         """Start an epoch or, given a `position()`, go on with it. Returns whether it goes on.
 
         An epoch whose batches are `used_up`, and which has only its validation left, goes on in any case.
         """
-        before = saved or DataPosition()
+        before, starts = saved or DataPosition(), self.starts(loaders, start, mode)
         self._shape = self._describe(loaders, start.accumulation)
         consumed = tuple((size, micro_batches) for size, micro_batches in before.get("consumed", ()))
         if consumed and not used_up and (reason := self._why_restart(loaders, before)):
             log.warning("Epoch %d starts again from its first batch: %s.", start.epoch, reason)
             consumed = ()
+        elif self._sharding.replays and (change := self._change_of_length(before)):
+            log.warning("Since the checkpoint, %s.", change)
         if (old := before.get("global_batch")) and old != self._shape["global_batch"]:
             log.warning("The global batch changes from %s to %s.", old, self._shape["global_batch"])
         replicas = self._context.groups["dp"].size
         self._earlier = consumed[:-1] if consumed and consumed[-1][0] == replicas else consumed
-        for loader in loaders:
-            loader.begin(replace(start, consumed=consumed))
+        for loader, own in zip(loaders, starts, strict=True):
+            loader.begin(replace(own, consumed=consumed))
+        if consumed and any(map(_draws_in_workers, loaders)):
+            log.warning(
+                "This resume is not exact: the dataset has a random generator of its own, whose state was in the "
+                "loader's workers. Draws from the global generators of torch, NumPy and Python do resume."
+            )
         return bool(consumed)
 
     def position(self, batches: int) -> DataPosition:
@@ -75,9 +115,24 @@ class StageData:
     def take(self, loaders: Sequence[Loader], *key: object) -> None:
         """Make the batch that `loaders` yielded the current one, and seed the global generators for it."""
         queued = [loader.queued.popleft() for loader in loaders if loader.queued]
-        self._context._batch = queued[0].batch if queued else None
+        self._current = min(queued, key=lambda each: each.dummy, default=None)
+        self._context._batch = self._current.batch if self._current else None
         self.dummy, self.in_batch = bool(queued) and all(each.dummy for each in queued), True
         self.reseed(*key, self._context.groups["dp"].rank)
+
+    def without_needless_dummies(self, batch: Any, loaders: Sequence[Loader]) -> Any:
+        """After `take`. Beside a real batch, a loader that has run out gives `None`, as it does for one process."""
+        if not any(loader.position and loader.position.mode == "max_size" for loader in loaders):
+            return batch
+        return tensors.replace(
+            batch, lambda _, each: each.data if self.dummy else None, lambda each: isinstance(each, Dummy)
+        )
+
+    @property
+    def samples(self) -> Sequence[Any] | str:
+        """The current batch, for a message: its indices if it has any."""
+        current = self._current
+        return current.batch.indices if self.in_batch and current and current.indexed else "its batch"
 
     @property
     def batch_size(self) -> int:
@@ -97,14 +152,23 @@ class StageData:
         prefixes = tuple(f"plugins.{name}." for name in plugins)
         return {
             "batch_sizes": [loader.batch_size for loader in sharded],
+            "lengths": [None if loader.sharded_by_user else sized_len(loader.dataset) for loader in sharded],
             "global_batch": sharded[0].global_batch(accumulation) if sharded else None,
             "dealers": [plugins, {key: value for key, value in stage.settings.items() if key.startswith(prefixes)}],
         }
+
+    def _change_of_length(self, before: DataPosition) -> str | None:
+        new = self._shape["lengths"]
+        old = before.get("lengths", new)
+        changed = f"the dataset's length changed from {', '.join(map(str, old))} to {', '.join(map(str, new))}"
+        return None if old == new else changed
 
     def _why_restart(self, loaders: Sequence[Loader], before: DataPosition) -> str | None:
         sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
         if not all(loader in sharded or loader.has_state for loader in loaders):
             return "an IterableDataset cannot be resumed in the middle, unless its loader has a `state_dict`"
+        if change := self._change_of_length(before):
+            return change
         new = self._shape["batch_sizes"]
         old = before.get("batch_sizes", new)
         if old != new:
@@ -115,3 +179,11 @@ class StageData:
         if moved and (len(loaders) > 1 or not sharded or sharded[0].sharded_by_user):
             return "several loaders, or one that shards itself, cannot be resumed on another number of replicas"
         return None
+
+
+def _draws_in_workers(loader: Loader) -> bool:
+    dataset = loader.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    held = getattr(dataset, "__dict__", {}).values()
+    return bool(getattr(loader.original, "num_workers", 0)) and any(isinstance(each, GENERATORS) for each in held)

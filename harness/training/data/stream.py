@@ -8,7 +8,6 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DataLoader
 
-from harness.compat.loaders import copy_with
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.training.context import Batch, Context
@@ -16,6 +15,7 @@ from harness.training.data.loader import EpochStart, Loader, QueuedBatch, Worker
 from harness.training.seeding import reseed
 
 _DRY = object()
+_CAUSES = "have its `__len__` count what one replica gets, with its workers and `drop_last`, or remove `__len__`"
 
 
 class StreamLoader(Loader):
@@ -28,9 +28,8 @@ class StreamLoader(Loader):
         self._length = (min if self.training else max)(known) if known == lengths else None
         self._inner = original
         if isinstance(original, DataLoader):
-            # A loader with a state is not copied, so that it still knows its place once the stage is over.
-            self._inner = original if self.has_state else copy_with(original)
-            self._inner.worker_init_fn = WorkerStart(original.worker_init_fn)
+            original.worker_init_fn = WorkerStart(original.worker_init_fn)
+        self._resumes = False
 
     def close(self) -> Any:
         if isinstance(start := getattr(self.original, "worker_init_fn", None), WorkerStart):
@@ -42,6 +41,7 @@ class StreamLoader(Loader):
 
     def _load_state(self, state: dict[str, Any]) -> None:
         self.original.load_state_dict(state)
+        self._resumes = True
 
     def __len__(self) -> int:
         if self._length is None:
@@ -53,14 +53,18 @@ class StreamLoader(Loader):
 
     def batches(self, position: EpochStart) -> Iterator[Any]:
         set_epoch(self._inner, position.epoch)
-        reseed(self.seed("stream", position.epoch, self.dp.rank))
+        passes, self._passes = self._passes, self._passes + 1
+        resumes, self._resumes = self._resumes, False
+        reseed(self.seed(position, "stream", self.dp.rank, passes=passes))
         source = iter(self._inner)
         last, place = _DRY, 0
-        for number in count(sum(batches for _, batches in position.consumed)):
-            reseed(self.seed("stream", position.epoch, self.dp.rank, number))
+        for number in count(0 if passes else sum(batches for _, batches in position.consumed)):
+            reseed(self.seed(position, "stream", self.dp.rank, number, passes=passes))
             data = next(source, _DRY)
             sizes = self._sizes(0 if data is _DRY else count_samples(data, 1))
             if not (all if self.training else any)(sizes):
+                if self._length is not None and number < self._length and not resumes:
+                    raise self._ended_short(number, self._length, _CAUSES)
                 return
             if data is not _DRY:
                 last = data
@@ -73,13 +77,9 @@ class StreamLoader(Loader):
                 place = 0
             total = sum(sizes) * position.accumulation  # later batches of the step are taken to be of this size
             start, scale = place + sum(sizes[: self.dp.rank]), self.dp.size / sum(sizes)
-            self.queued.append(
-                QueuedBatch(
-                    Batch(range(count_samples(last, 1)), sizes[self.dp.rank or 0], start, total, scale), data is _DRY
-                )
-            )
+            batch = Batch(range(count_samples(last, 1)), sizes[self.dp.rank or 0], start, total, scale)
             place += sum(sizes)
-            yield last
+            yield self._queue(QueuedBatch(batch, data is _DRY, indexed=False), last)
 
     def _sizes(self, mine: int) -> list[int]:
         """Each replica's batch size: the least among its sequence peers, so that all ranks decide alike."""

@@ -15,6 +15,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader, SequentialSampler
 
+from harness.training import optimizers
+from harness.training.data.subclasses import follows_its_sampler, overrides_iteration
+
 if TYPE_CHECKING:
     from harness.training.lightning.trainer import StageTrainer
 
@@ -42,7 +45,20 @@ class DataConnector(_DataConnector):
             _worker_check(self.trainer, dataloader, f"{loop}_dataloader")
             if mode == RunningStage.TRAINING:
                 self._warn_if_unshuffled(dataloader)
-        return self.trainer.stage_data.wrap(dataloader, loop)
+        stage_data = self.trainer.stage_data
+        if not (isinstance(dataloader, DataLoader) and overrides_iteration(dataloader)):
+            return stage_data.wrap(dataloader, loop)
+        if (self.trainer.shards_loaders or self.trainer.world_size == 1) and follows_its_sampler(dataloader):
+            return stage_data.wrap(dataloader, loop)
+        if self.trainer.context.groups["dp"].size > 1 and self.trainer.shards_loaders:
+            rank_zero_warn(
+                f"{type(dataloader).__name__} iterates in a way of its own, so it is sharded as Lightning would: a "
+                "`DistributedSampler` repeats samples to fill the last batches, and these count in evaluation."
+            )
+            dataloader = super()._prepare_dataloader(
+                dataloader, type(dataloader.sampler) is not SequentialSampler, mode
+            )
+        return stage_data.wrap(dataloader, loop, by_index=False)
 
     def _warn_if_unshuffled(self, loader: object) -> None:
         trainer = self.trainer
@@ -85,6 +101,19 @@ class CheckpointConnector(_CheckpointConnector):
         self.restore_model()
         self.restore_datamodule()
         self.restore_callbacks()
+
+    def restore_optimizers(self) -> None:
+        """First bring the optimizers to the shape that they had, which hooks may have changed in training."""
+        trainer, saved = self.trainer, self._loaded_checkpoint.get(optimizers.KEY)
+        if saved is None:
+            super().restore_optimizers()
+            return
+        if not optimizers.have_kinds(trainer.optimizers, saved):  # by now, `configure_optimizers` sees the right epoch
+            trainer.strategy.setup_optimizers(trainer)
+        optimizers.regroup(trainer.lightning_module, trainer.optimizers, saved)
+        super().restore_optimizers()
+        optimizers.restore_inner(trainer.lightning_module, trainer.optimizers, saved)
+        trainer.fit_loop.saved_optimizers = saved
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
         """A search in `on_fit_start` ends with this, which must not discard a checkpoint that is half restored."""

@@ -8,7 +8,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
 from harness.training.data.loader import EpochStart, Loader
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 def loaders_of(combined: CombinedLoader | None) -> list[Loader]:
     assert combined is not None
     return combined.flattened
+
+
+def mode_of(combined: CombinedLoader | None) -> str:
+    assert combined is not None
+    return combined._mode
 
 
 def limits(trainer: "StageTrainer", stage: RunningStage, loaders: Sequence[Loader]) -> list[int | float]:
@@ -48,6 +53,15 @@ def _discarded(trainer: "StageTrainer", discards: bool) -> Iterator[None]:
             trainer.callbacks = callbacks
 
 
+@contextmanager
+def _lists_kept(module: object, keeps: bool) -> Iterator[None]:
+    """Take back what a batch appends to the module's lists. In prediction, Lightning repeats no sample either."""
+    lengths = [(each, len(each)) for each in vars(module).values() if type(each) is list] if keeps else []
+    yield
+    for each, length in lengths:
+        del each[length:]
+
+
 class EvaluationLoop(_EvaluationLoop):
     """Validation and test, in which every replica runs as many batches, and only real samples count."""
 
@@ -63,8 +77,10 @@ class EvaluationLoop(_EvaluationLoop):
         self._name = "test" if trainer.testing else "validation"
         trainer.world.guard.begin(f"starting {self._name}")
         trainer.find_metrics()
-        for loader in loaders:
-            loader.begin(EpochStart(trainer.current_epoch))
+        batches = trainer.fit_loop.epoch_loop.batch_progress
+        mid_epoch = self._trainer_fn == TrainerFn.FITTING and not batches.is_last_batch
+        start = EpochStart(trainer.current_epoch, turn=batches.current.ready if mid_epoch else 0)
+        trainer.stage_data.begin(loaders, start, mode_of(self._combined_loader))
         self._max_batches = limits(
             trainer, RunningStage.TESTING if trainer.testing else RunningStage.VALIDATING, loaders
         )
@@ -76,6 +92,7 @@ class EvaluationLoop(_EvaluationLoop):
         trainer.world.guard.begin(self._name)
         current = loaders[dataloader_idx : dataloader_idx + 1] if self._is_sequential else loaders
         trainer.stage_data.take(current, self._name, trainer.fit_loop.total_batch_idx, dataloader_idx, batch_idx)
+        batch = trainer.stage_data.without_needless_dummies(batch, current)
         with _discarded(trainer, trainer.stage_data.dummy):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         trainer.stage_data.release()
@@ -84,6 +101,11 @@ class EvaluationLoop(_EvaluationLoop):
         self.trainer.world.guard.begin(f"ending {self._name}")
         self._results.merge()
         super()._store_dataloader_outputs()
+
+    def _on_evaluation_epoch_end(self) -> None:
+        super()._on_evaluation_epoch_end()
+        if self._trainer_fn == TrainerFn.FITTING and self.trainer.world.size > 1:
+            self._results.agree()
 
 
 class PredictionLoop(_PredictionLoop):
@@ -95,8 +117,7 @@ class PredictionLoop(_PredictionLoop):
         trainer, loaders = self.trainer, loaders_of(self._combined_loader)
         trainer.world.guard.begin("starting prediction")
         trainer.find_metrics()
-        for loader in loaders:
-            loader.begin(EpochStart(trainer.current_epoch))
+        trainer.stage_data.begin(loaders, EpochStart(trainer.current_epoch), "sequential")
         self.max_batches = limits(trainer, RunningStage.PREDICTING, loaders)
         super().reset()
         trainer.stage_data.reseed("prediction")
@@ -109,7 +130,8 @@ class PredictionLoop(_PredictionLoop):
             [loaders_of(self._combined_loader)[dataloader_idx]], "prediction", dataloader_idx, batch_idx
         )
         # Sequence peers predict the same samples, so the first one speaks for them.
-        with _discarded(trainer, trainer.stage_data.dummy or bool(trainer.context.groups["sp"].rank)):
+        discards = trainer.stage_data.dummy or bool(trainer.context.groups["sp"].rank)
+        with _discarded(trainer, discards), _lists_kept(trainer.lightning_module, trainer.stage_data.dummy):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         if trainer.stage_data.dummy and self._return_predictions:
             self._predictions[dataloader_idx].pop()

@@ -15,15 +15,18 @@ from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from harness.errors import PipelineError
-from harness.training.data.loader import EpochStart
+from harness.training import optimizers
+from harness.training.data.loader import EpochStart, Loader
 from harness.training.lightning import metrics
-from harness.training.lightning.evaluation import limits, loaders_of
+from harness.training.lightning.evaluation import limits, loaders_of, mode_of
+from harness.training.lightning.history import HistoryKeeper
 from harness.training.lightning.quiet import quietly
 from harness.training.lightning.results import Results
 from harness.training.runtime import Saves
-from harness.training.state import DataPosition, LoopState, RankState
+from harness.training.state import DataPosition, History, LoopState, RankState
 
 if TYPE_CHECKING:
     from harness.training.lightning.trainer import StageTrainer
@@ -37,14 +40,13 @@ def _epoch_validates(trainer: "StageTrainer") -> bool:
 class _Fetcher(_PrefetchDataFetcher):
     """Reports each batch as it is fetched, since Lightning has no hook before `on_before_batch_transfer`."""
 
-    def __init__(self, fetched: Callable[[], None]) -> None:
+    def __init__(self, fetched: Callable[[Any], Any]) -> None:
         super().__init__()
         self._fetched = fetched
 
     def __next__(self) -> Any:
-        batch = super().__next__()
-        self._fetched()
-        return batch
+        batch, *numbers = super().__next__()
+        return self._fetched(batch), *numbers
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -62,13 +64,15 @@ class EpochLoop(_TrainingEpochLoop):
         super().__init__(trainer, min_steps, max_steps)
         self._batch_scope = ExitStack()
 
-    def take_batch(self) -> None:
-        """Called as soon as a batch is fetched, before any hook sees it."""
+    def take_batch(self, batch: Any = None) -> Any:
+        """Called as soon as a batch is fetched, before any hook sees it. Returns what the hooks are to see."""
         trainer = self.trainer
-        trainer.stage_data.take(loaders_of(trainer.fit_loop._combined_loader), "training", self.total_batch_idx + 1)
+        trainer.stage_data.take(trainer.fit_loop.loaders, "training", self.total_batch_idx + 1)
         self._batch_scope.callback(trainer.stage_data.release)
+        self._batch_scope.callback(trainer.strategy.after_batch)
         if trainer.stage_data.dummy:
             self._batch_scope.enter_context(metrics.discarding(trainer.torchmetrics))
+        return trainer.stage_data.without_needless_dummies(batch, trainer.fit_loop.loaders)
 
     def reset(self) -> None:
         """Leave the counters alone: `on_run_start` resets them, once it is known that the epoch starts anew."""
@@ -76,14 +80,15 @@ class EpochLoop(_TrainingEpochLoop):
     def on_run_start(self, data_fetcher: Any) -> None:
         trainer, fit = self.trainer, self.trainer.fit_loop
         saved, fit.resumed = fit.resumed, {}
-        loaders = loaders_of(fit._combined_loader)
+        loaders, mode = fit.loaders, mode_of(fit._combined_loader)
         trainer.find_metrics()
-        cycles = len(loaders) > 1 and data_fetcher.combined_loader._mode == "max_size_cycle"
-        start = EpochStart(trainer.current_epoch, trainer.accumulate_grad_batches, cycles=cycles)
+        start = EpochStart(trainer.current_epoch, trainer.accumulate_grad_batches)
         used_up = bool(saved.get("validates")) and self.batch_progress.is_last_batch
-        if not trainer.stage_data.begin_training(loaders, start, saved.get("position"), used_up=used_up):
+        with fit.history.ordering(again=bool(saved.get("position", {}).get("consumed"))):
+            goes_on = trainer.stage_data.begin_training(loaders, start, mode, saved.get("position"), used_up=used_up)
+        if not goes_on:
             super().reset()
-        elif own := saved.get("own"):
+        elif "tallies" in (own := saved.get("own", {})):
             self._results.restore(own["tallies"])
             metrics.restore(trainer.torchmetrics, own["metrics"])
             self._results.restore_entries(own.get("entries", []), trainer.torchmetrics)
@@ -114,6 +119,7 @@ class EpochLoop(_TrainingEpochLoop):
         self.stepped = self.global_step != step or not trainer.optimizers
         if self.stepped:
             self._agree()
+            trainer.strategy.runtime.replicas.after_step(trainer.lightning_module, self.global_step)
 
     def on_advance_end(self, data_fetcher: Any) -> None:
         due = super()._should_check_val_fx(data_fetcher)
@@ -134,12 +140,22 @@ class EpochLoop(_TrainingEpochLoop):
                 self._agree()
 
     def _agree(self) -> None:
-        """On a signal that any rank got, and on `should_stop`. Between hosts, so no device is waited for."""
-        trainer = self.trainer
+        """On a signal, `should_stop` and values that are not finite. Between hosts, so no device is waited for."""
+        trainer, non_finite = self.trainer, self.trainer.strategy.runtime.non_finite
         trainer.world.guard.begin("training", part="the end of the step")
-        flags = torch.tensor([trainer.stop.requested, trainer.should_stop], dtype=torch.uint8, device="cpu")
+        mine = [trainer.stop.requested, trainer.should_stop, non_finite.suspects()]
+        flags = torch.tensor(mine, dtype=torch.uint8, device="cpu")
         trainer.world.control.all_reduce(flags, "max", label="the end of the step")
-        trainer.stopping, trainer.should_stop = map(bool, flags.tolist())
+        trainer.stopping, trainer.should_stop, suspects = map(bool, flags.tolist())
+        if suspects:
+            non_finite.judge()
+
+    def _get_monitor_value(self, key: str) -> Any:
+        """A plateau scheduler gets rank 0's value on all ranks, whether or not it was synced."""
+        value = super()._get_monitor_value(key)
+        if self.trainer.world.size == 1:
+            return value
+        return self.trainer.world.control.broadcast_object(move_data_to_device(value, "cpu"), src=0)
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         return self.validates
@@ -160,10 +176,21 @@ class FitLoop(_FitLoop):
     def __init__(self, trainer: "StageTrainer", min_epochs: int | None, max_epochs: int | None) -> None:
         super().__init__(trainer, min_epochs, max_epochs)
         self.resumed = {}
-        self.next_saves = Saves()
-        """For the next `run` alone. A callback that trains on trial calls `run` too, and must not be saved."""
-        self._cut_short: LoopState | None = None
+        self.begins_stage = False
+        """Holds for the next `run` alone. A callback that trains on trial calls `run` too, and must not be saved."""
+        self.history = HistoryKeeper(trainer)
+        self.saved_optimizers: dict[str, Any] | None = None
+        self._keeps_loaders = False
+        self._before_ending: LoopState | None = None
         self._length = self.max_batches
+
+    @property
+    def loaders(self) -> list[Loader]:
+        return [] if self._combined_loader is None else loaders_of(self._combined_loader)
+
+    @property
+    def _saves(self) -> bool:
+        return type(self.trainer.checkpointer) is not Saves
 
     @property
     def _mid_epoch(self) -> bool:
@@ -185,24 +212,29 @@ class FitLoop(_FitLoop):
         return any((done + ahead) % trainer.val_check_batch == 0 for ahead in range(1, trainer.accumulate_grad_batches))
 
     def loop_state(self) -> LoopState:
-        if self._cut_short is not None:
-            return self._cut_short
+        if self._before_ending is not None:
+            return self._before_ending
         batches = self.epoch_loop.batch_progress.current.completed if self._mid_epoch else 0
         results = self.epoch_loop._results
-        own = RankState(
-            tallies=results.tallies(), entries=results.entries(), metrics=metrics.snapshot(self.trainer.torchmetrics)
-        )
+        own = RankState(history=self.history.state())
+        if self._mid_epoch:
+            states = metrics.snapshot(self.trainer.torchmetrics)
+            own |= move_data_to_device(
+                RankState(tallies=results.tallies(), entries=results.entries(), metrics=states), "cpu"
+            )
         return LoopState(
             loop=self.state_dict(),
             position=self.trainer.stage_data.position(batches),
             logged=move_data_to_device(dict(self.trainer.callback_metrics), "cpu"),
             validates=self.epoch_loop.validates,
-            own=move_data_to_device(own, "cpu") if self._mid_epoch else None,
+            own=own,
         )
 
     def setup_data(self) -> None:
         before = self._data_fetcher
-        super().setup_data()
+        if self._combined_loader is None or (self._should_reload_train_dl and not self._keeps_loaders):
+            with self.history.building_loaders():
+                super().setup_data()
         if self._data_fetcher is not before:
             self._length = self.max_batches
         if self._combined_loader is not None and type(self._data_fetcher) is _PrefetchDataFetcher:
@@ -219,6 +251,8 @@ class FitLoop(_FitLoop):
         trainer = self.trainer
         if self.is_resuming:
             self._settle()
+        if self.history.saved is not None:
+            self._rebuild_loaders(self.history.saved)
         self.setup_data()
         if self.max_batches == 0 and (trainer.starter.supervised or trainer.world.size > 1):
             raise PipelineError(
@@ -226,16 +260,51 @@ class FitLoop(_FitLoop):
                 "or use neither `drop_last` nor `remainder: drop`",
                 key="data",
             )
-        outer, trainer.checkpointer, self.next_saves = trainer.checkpointer, self.next_saves, Saves()
+        runtime, outer, is_stage = trainer.strategy.runtime, trainer.checkpointer, self.begins_stage
+        trainer.checkpointer, self.begins_stage = runtime.saves if is_stage else Saves(), False
+        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
         try:
-            super().run()
+            with (
+                runtime.non_finite.watching(trainer.lightning_module, active=is_stage, scaled=scaled),
+                trainer.strategy.watch_gradient(),
+            ):
+                super().run()
+            if is_stage:
+                self.history.restore()  # if nothing was left to train
         finally:
             trainer.checkpointer = outer
-            self.resumed, self._cut_short = {}, None
+            self.resumed, self._before_ending, self._keeps_loaders = {}, None, False
+
+    def _rebuild_loaders(self, saved: History) -> None:
+        """Build them as they were built then: in the same epoch, from the same attributes and with the same draws."""
+        trainer, epochs = self.trainer, self.epoch_progress.current
+        now, epochs.completed = epochs.completed, saved["built_in"]
+        if trainer.num_sanity_val_steps and trainer.enable_validation:  # the sanity check built these first
+            with isolate_rng():
+                trainer.validating = True
+                self.epoch_loop.val_loop.setup_data()
+                trainer.training = True
+        self.history.before_rebuilding_loaders(saved)
+        if saved["built_in"]:
+            self._combined_loader = None
+            trainer.stage_data.reseed("epoch", saved["built_in"])
+        self.setup_data()
+        epochs.completed, self._keeps_loaders = now, True
 
     def on_run_start(self) -> None:
-        self.trainer.stop.deferred = True
+        trainer = self.trainer
+        trainer.stop.deferred = True
         super().on_run_start()
+        self._keeps_loaders = False
+        if self._saves:
+            self.history.start()
+        if self.history.saved is not None:
+            trainer.stage_data.catch_up(self.loaders, EpochStart(trainer.current_epoch), mode_of(self._combined_loader))
+            self.history.restore()
+            self.history.warn_of_losses()
+        if self.saved_optimizers is not None:
+            optimizers.restore_gradients(trainer.lightning_module, self.saved_optimizers)
+            self.saved_optimizers = None
 
     def on_advance_start(self) -> None:
         trainer = self.trainer
@@ -255,14 +324,29 @@ class FitLoop(_FitLoop):
         # Lightning ends an epoch that `max_steps` cuts short; with a higher limit it should go on instead.
         batches = self.epoch_loop.batch_progress
         used_up = batches.is_last_batch or batches.current.ready == self.max_batches
-        cut_short = self.epoch_loop.done and not used_up and type(self.trainer.checkpointer) is not Saves
-        self._cut_short = self.loop_state() if cut_short else None
+        self._before_ending = None
+        if self.epoch_loop.done and not used_up:
+            self._note_ending()
         self.trainer.world.guard.begin("ending an epoch")
         self.epoch_loop._results.merge()
+        self._agree_on_logged()
         super().on_advance_end()
+
+    def _note_ending(self) -> None:
+        if self._saves and self._before_ending is None:
+            self._before_ending = self.loop_state()
+            self.trainer.checkpointer.before_ending(self.trainer)
+
+    def _agree_on_logged(self) -> None:
+        """Hooks decide by the last step's values too, so all ranks get rank 0's."""
+        if self.trainer.world.size > 1:
+            logged, device = self.trainer._logger_connector._callback_metrics, self.trainer.world.device
+            first = self.trainer.world.control.broadcast_object(move_data_to_device(dict(logged), "cpu"), src=0)
+            logged.update(move_data_to_device(first, device))
 
     def on_run_end(self) -> None:
         self.trainer.world.guard.begin("ending training", patient=True)
+        self._note_ending()
         super().on_run_end()
         self.trainer.checkpointer.after_last_step(self.trainer)
 

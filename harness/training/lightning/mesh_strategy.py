@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from subprocess import Popen
 from typing import Any, TypeVar
@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import LightningModule
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -23,10 +25,21 @@ from harness.compat.collectives import average_gradients_on_gloo, broadcast_coal
 from harness.compat.ddp import SteadyDDP, exempt_from_ddp, replicated_state
 from harness.distributed.world import World
 from harness.errors import PipelineError
-from harness.training import tensors
+from harness.training import fsdp, tensors
+from harness.training.gradients import ShardedSteps
 from harness.training.lightning.launchers import ScriptLauncher, SpawnLauncher
 from harness.training.lightning.strategy import StageStrategy
 from harness.training.runtime import Saves
+
+_REENTRANT = (
+    "Reentrant activation checkpointing does this while DDP searches for unused parameters. Give the checkpoint "
+    "`use_reentrant=False`, or set `strategy: ddp_find_unused_parameters_false`."
+)
+_MIXED = (
+    "A parameter was used while it was sharded. Those of a class in `mesh.wrap` are whole only within its `forward`; "
+    "in hooks and with manual optimization, others are whole only within a call of a submodule. Call that submodule, "
+    "use `parameter.full_tensor()` on all ranks, or set `fsdp: 1`."
+)
 
 T = TypeVar("T")
 
@@ -38,11 +51,24 @@ def _saved_buffers(module: nn.Module) -> list[str]:
     return [name for name, _ in module.named_buffers() if name in saved]
 
 
+def _unshard_hyperparameters(checkpoint: dict[str, Any], module: LightningModule) -> None:
+    """A sharded submodule cannot be pickled. Its copy from the constructor serves as well, since weights are loaded."""
+    if isinstance(saved := checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
+        initial = module.hparams_initial
+        for name in saved.keys() & initial.keys():
+            modules: list[nn.Module] = []
+            apply_to_collection(saved[name], nn.Module, modules.append)
+            if modules:
+                saved[name] = initial[name]
+
+
 class MeshStrategy(StageStrategy, DDPStrategy):
     """Takes `DDPStrategy`'s arguments. While a stage runs, Lightning's own collectives go through checked groups.
 
     Outside of a stage they are Lightning's, on the default process group, which is the script's to use or to destroy.
     """
+
+    _steps: ShardedSteps | None = None
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -109,10 +135,11 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         super().convert_module()
 
     def note_sharding(self, *, by_us: bool) -> None:
-        """Learn whether the module is sharded. One that has sharded itself also looks after its own buffers."""
+        """Learn whether the module is sharded. One that has sharded all of itself also looks after its own buffers."""
         module = self._module
         self.sharded = by_us or any(isinstance(parameter, DTensor) for parameter in module.parameters())
-        self._shared_buffers, self._unsynced = _saved_buffers(module) if by_us else [], {}
+        partly = any(each.requires_grad and not isinstance(each, DTensor) for each in module.parameters())
+        self._shared_buffers, self._unsynced = _saved_buffers(module) if by_us or (self.sharded and partly) else [], {}
         if self.sharded and self._ddp_comm_hook is not None:
             raise PipelineError("a communication hook needs DDP, and this model is sharded; remove it", "strategy")
         if not self.world.uses_nccl:
@@ -123,15 +150,17 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         module = self._module
         if self.world.size == 1:
             return
-        if not self.sharded and module.trainer.state.fn == TrainerFn.FITTING:
+        if self.sharded:
+            self._steps = ShardedSteps(module, self.world, self.runtime.context.groups)
+        elif module.trainer.state.fn == TrainerFn.FITTING:
             self._warn_if_resume_is_inexact()
             self.model = self._wrap_in_ddp(module)
             # Lightning then turns off the flag that has DDP share them.
             if not module.automatic_optimization and self._ddp_kwargs.get("broadcast_buffers", True):
                 self._shared_buffers = _saved_buffers(module)
-        elif not self.sharded:
+            self._note_unsynced(module)
+        else:
             broadcast_coalesced(self.world.replication, replicated_state(module))
-        self._note_unsynced(module)
 
     def _warn_if_resume_is_inexact(self) -> None:
         rebuilds = "lets DDP rebuild its buckets after a first step, which changes the order of additions"
@@ -148,8 +177,10 @@ class MeshStrategy(StageStrategy, DDPStrategy):
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
+        fsdp.replace_whole_parameters(self._module, self.optimizers)
         if self._model_averaging_period is not None:
             self._enable_model_averaging()
+            self.runtime.replicas.checks = False  # they are meant to differ between two averagings
 
     def _share_buffers(self) -> None:
         """Give all ranks the buffers of rank 0, which are those that are saved, where DDP does not do so."""
@@ -165,12 +196,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
     def _sync_thawed(self) -> None:
         """DDP averages the gradients only of what was trainable when it was set up, so set it up again."""
         module = self._module
-        if not isinstance(self.model, SteadyDDP):
-            name = next(name for name, parameter in self._unsynced.items() if parameter.requires_grad)
-            raise PipelineError(
-                f"{name} became trainable, but was left unsharded for being frozen; list its module's class here",
-                key="plugins.mesh.wrap",
-            )
+        assert isinstance(self.model, SteadyDDP)
         self.model.detach_from_module()
         resting = [p for name, p in module.named_parameters() if not p.requires_grad and name not in self._unsynced]
         if not self.model.find_unused_parameters:  # DDP would wait for their gradients
@@ -183,8 +209,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             parameter.requires_grad_(False)
 
     def _note_unsynced(self, module: nn.Module) -> None:
-        whole = {name: each for name, each in module.named_parameters() if not isinstance(each, DTensor)}
-        self._unsynced = {name: each for name, each in whole.items() if not each.requires_grad}
+        self._unsynced = {name: each for name, each in module.named_parameters() if not each.requires_grad}
 
     def on_validation_start(self) -> None:
         self._share_buffers()
@@ -207,7 +232,19 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             super().pre_backward(closure_loss)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return super().backward(closure_loss * 0 if self.runtime.data.dummy else closure_loss, *args, **kwargs)
+        if isinstance(self.model, SteadyDDP) and not self._module.automatic_optimization:
+            closure_loss = self.model.tied(closure_loss)
+        return super().backward(closure_loss, *args, **kwargs)
+
+    def _around_step(self, *, training: bool) -> AbstractContextManager[None]:
+        return self._steps.step(training=training) if self._steps else nullcontext()
+
+    def _around_backward(self) -> AbstractContextManager[None]:
+        return self._steps.backward(self.runtime.non_finite.note_gradient) if self._steps else nullcontext()
+
+    def after_batch(self) -> None:
+        if self._steps:
+            self._steps.after_batch()
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if self.running:
@@ -234,7 +271,8 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         return bool(flag)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if not self.running or sync_grads or group not in (None, dist.group.WORLD):
+        differentiable = sync_grads and torch.is_grad_enabled()
+        if not self.running or differentiable or group not in (None, dist.group.WORLD):
             return super().all_gather(tensor, group, sync_grads)
         evaluates = self.lightning_module is not None and not self.lightning_module.trainer.training
         parts = self.runtime.context.groups["world"].all_gather(tensor, uneven=evaluates and tensor.ndim > 0)
@@ -249,8 +287,10 @@ class MeshStrategy(StageStrategy, DDPStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """A user's checkpoint is an ordinary one: whole tensors in one file."""
-        whole = tensors.gathered(checkpoint, keep=self.is_global_zero) if self.sharded else checkpoint
-        super().save_checkpoint(whole, *args, **kwargs)
+        if self.sharded:
+            checkpoint = tensors.gathered(checkpoint, keep=self.is_global_zero)
+            _unshard_hyperparameters(checkpoint, self._module)
+        super().save_checkpoint(checkpoint, *args, **kwargs)
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         checkpoint = super().load_checkpoint(*args, **kwargs)
@@ -270,11 +310,17 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         """Lightning's advice is to turn on `find_unused_parameters`, which is on unless the user has turned it off."""
         if self._ddp_kwargs.get("find_unused_parameters") is False:
             super().on_exception(exception)
+        elif isinstance(self.model, SteadyDDP) and "ready only once" in str(exception):
+            exception.add_note(_REENTRANT)
+        if self.sharded and "mixed torch.Tensor and DTensor" in str(exception):
+            exception.add_note(_MIXED)
 
     def teardown(self) -> None:
         if isinstance(self.model, SteadyDDP):
             self.model.detach_from_module()
-        self._shared_buffers, self._unsynced = [], {}
+        if self._steps:
+            self._steps.close()
+        self._shared_buffers, self._unsynced, self._steps = [], {}, None
         if self._moves_model_back():
             super().teardown()
         else:

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torchmetrics import Metric
 
 from harness.distributed.group import Group
@@ -71,6 +73,8 @@ class Results(_ResultCollection):
             if isinstance(value, Metric):
                 self._note_metric(fx, name, options)
             return super().log(fx, name, value, batch_size=batch_size, **options)  # type: ignore[no-any-return]
+        if isinstance(value, DTensor):  # a norm of sharded weights, say, of which each rank has only a part
+            value = value.full_tensor()
         syncs = options["sync_dist"] and not options["rank_zero_only"]
         # Told that syncing is done by a function that does nothing, Lightning neither syncs nor advises to.
         del options["sync_dist_fn"]
@@ -102,7 +106,8 @@ class Results(_ResultCollection):
             for key, options, shared, value, weight in rows:
                 # Sequence peers hold the same samples, which a sum must count once.
                 of_a_peer = options["reduce_fx"] == "sum" and rank not in replicas
-                counts = not of_a_peer if shared else rank == self._control.rank
+                # What is not synced is the first rank's on all, or a scheduler would take the replicas apart.
+                counts = not of_a_peer if shared else key not in merged
                 if counts and weight:
                     merged.setdefault(key, (options, []))[1].append((value, weight))
         loader = self.dataloader_idx
@@ -117,6 +122,14 @@ class Results(_ResultCollection):
             result = torch.tensor(number, dtype=dtype, device=self._stage_data.device)
             super().log(value=result, batch_size=1, **options)
         self.dataloader_idx = loader
+
+    def agree(self) -> None:
+        """Give all ranks rank 0's values of what the epoch's hooks have logged, for callbacks to decide by."""
+        entries = {key: entry for key, entry in self.valid_items() if key in self._untallied and entry.is_tensor}
+        mine = move_data_to_device({key: entry._computed for key, entry in entries.items()}, "cpu")
+        for key, value in self._control.broadcast_object(mine, src=0).items():
+            if key in entries and value is not None:
+                entries[key]._computed = value.to(entries[key].value.device)
 
     def tallies(self) -> list[Any]:
         """This rank's tallies as plain data, for a checkpoint in the middle of an epoch."""

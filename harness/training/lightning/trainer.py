@@ -1,9 +1,10 @@
 """Lightning's Trainer with the loops of this package, running each call as one stage."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import _TunerExitException
 from lightning_utilities import apply_to_collection
 from torchmetrics import Metric
 
+from harness.distributed.guard.stacks import is_users
 from harness.distributed.world import World
 from harness.pipeline.stages import Action
 from harness.training.context import Context
@@ -21,12 +23,14 @@ from harness.training.lightning import adoption, metrics
 from harness.training.lightning.connectors import CheckpointConnector, DataConnector, SignalConnector
 from harness.training.lightning.evaluation import EvaluationLoop, PredictionLoop
 from harness.training.lightning.fitting import EpochLoop, FitLoop
+from harness.training.lightning.history import HistoryKeeper
 from harness.training.lightning.results import Results
 from harness.training.lightning.strategy import SingleStrategy, StageStrategy
 from harness.training.runtime import Runtime, Saves
 from harness.training.seeding import keeping_generators
 from harness.training.stopping import StopRequest
 
+T = TypeVar("T")
 SearchEnded = _TunerExitException
 """How a search by the `Tuner` leaves the call that it runs in."""
 
@@ -60,6 +64,8 @@ class StageTrainer(Trainer):
     _val_check_time_interval: float | None
 
     def __init__(self, starter: Starter, **arguments: Any) -> None:
+        self.limit_readers: dict[str, None] = {}
+        """The user's lines that have asked how long training will be, perhaps to size a schedule."""
         adoption.refuse_sharding_strategy(arguments.get("strategy"))
         if starter.callbacks:
             users = arguments.get("callbacks") or []
@@ -99,7 +105,8 @@ class StageTrainer(Trainer):
         """Lightning calls this on every rank for each `fit`, `validate`, `test` and `predict`."""
         with self.starter.stage(self, ckpt_path) as runtime:
             self.strategy.begin_stage(runtime)
-            self.stopping = False
+            self.stopping, self.limit_readers = False, {}
+            self.fit_loop.history = HistoryKeeper(self)
             try:
                 return super()._run(model, ckpt_path, **options)
             finally:
@@ -109,7 +116,8 @@ class StageTrainer(Trainer):
     def _run_stage(self) -> Any:
         """Lightning calls this once all is set up and restored. It runs the loops, which seed every batch."""
         self.strategy.finish_setup()
-        self.fit_loop.next_saves = self.strategy.runtime.saves
+        self.stage_data.note_generators()
+        self.fit_loop.begins_stage = self.state.fn == TrainerFn.FITTING
         with keeping_generators(self.strategy.root_device):
             return super()._run_stage()
 
@@ -164,6 +172,25 @@ class StageTrainer(Trainer):
         return self._accelerator_connector.cluster_environment
 
     @property
+    def max_steps(self) -> int:
+        return self._noting_reader(super().max_steps)
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self._noting_reader(super().max_epochs)
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        return self._noting_reader(super().estimated_stepping_batches)
+
+    def _noting_reader(self, limit: T) -> T:
+        frame = sys._getframe(2)
+        file = frame.f_code.co_filename
+        if is_users(file) and not frame.f_globals.get("__name__", "").startswith("harness_plugins."):
+            self.limit_readers[f"{Path(file).name}:{frame.f_lineno}"] = None
+        return limit
+
+    @property
     def logged_step(self) -> int:
         """The step under which loggers get the current values."""
         return self.fit_loop.epoch_loop._batches_that_stepped
@@ -193,8 +220,14 @@ class StageTrainer(Trainer):
         metrics.sync_over(self.torchmetrics, self.context.groups["dp"])
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        strategy = self.strategy
         with self.world.guard.patiently("saving"):
-            super().save_checkpoint(*args, **kwargs)
+            checks = strategy.running and self.state.fn == TrainerFn.FITTING
+            strategy.withheld_checkpoint = checks and not strategy.runtime.allows_saving(
+                self.lightning_module, self.global_step
+            )
+            if not strategy.withheld_checkpoint:
+                super().save_checkpoint(*args, **kwargs)
 
 
 def _views(loaders: Any) -> Any:

@@ -1,0 +1,71 @@
+"""Whether a run that continues with another `max_steps` or `max_epochs` ends as one run to that limit would."""
+
+import logging
+import math
+from typing import Any
+
+from harness.errors import PipelineError
+from harness.training.lightning.trainer import StageTrainer
+from harness.training.state import Horizon
+
+_LEARNING_RATES = ("base_lrs", "_last_lr")
+"""A search for the learning rate changes these, and they say nothing of a schedule's length."""
+
+log = logging.getLogger(__name__)
+
+
+def of(trainer: StageTrainer) -> dict[str, int | None]:
+    return {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
+
+
+def raised(old: dict[str, int | None], new: dict[str, int | None]) -> str | None:
+    """The name of a limit that is higher now."""
+    return next((name for name in new if _number(new[name]) > _number(old[name])), None)
+
+
+def describe(trainer: StageTrainer) -> Horizon:
+    """To be called when the schedulers have just been built."""
+    sizes: dict[str, str] = {}
+    for config in trainer.lr_scheduler_configs:
+        _collect(config.scheduler.state_dict(), type(config.scheduler).__name__, sizes)
+    return Horizon(limits=of(trainer), schedulers=sizes, readers=[])
+
+
+def _collect(value: Any, path: str, found: dict[str, str]) -> None:
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        for key in value.keys() - set(_LEARNING_RATES):
+            _collect(value[key], f"{path}.{key}", found)
+    elif isinstance(value, list | tuple):
+        for number, each in enumerate(value):
+            _collect(each, f"{path}[{number}]", found)
+    elif isinstance(value, int | float | dict):  # the keys of `MultiStepLR`'s milestones are its steps
+        found[path] = repr(list(value) if isinstance(value, dict) else value)
+
+
+def check(before: Horizon, now: Horizon) -> None:
+    """Refuse a higher limit that a restored scheduler would not know of, and warn of what else has followed the old."""
+    old, new = before["limits"], now["limits"]
+    changed = [name for name in new if old[name] != new[name]]
+    sizes = before["schedulers"].items()
+    resized = sorted((path, size) for path, size in sizes if now["schedulers"].get(path, size) != size)
+    if resized:
+        path, size = min(resized, key=lambda each: each[0].count("."))
+        difference = f"{path} was {size} and would now be {now['schedulers'][path]}"
+        if higher := raised(old, new):
+            raise PipelineError(
+                f"the scheduler was sized for {higher}={old[higher]} ({difference}), so this run cannot end as one "
+                "that had the new limit from its start. Go back to that limit, or start a new run from these weights "
+                "with `weights_from` or `load_state_dict`",
+                key=f"trainer.{higher}",
+            )
+        log.warning("The scheduler continues with its old length: %s.", difference)
+    elif changed and before["readers"]:
+        log.warning(
+            "%s was %s, which %s has read. If a schedule follows from it, the steps so far differ from those of one "
+            "run to the new limit.",
+            *(changed[0], old[changed[0]], before["readers"][0]),
+        )
+
+
+def _number(limit: int | None) -> float:
+    return math.inf if limit in (None, -1) else limit
