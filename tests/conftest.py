@@ -1,3 +1,4 @@
+import logging
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -61,3 +62,13 @@ def spawned(monkeypatch):
 def start_method(request):
     if request.config.getoption("--spawn") or request.node.get_closest_marker("spawn"):
         request.getfixturevalue("spawned")
+
+
+@pytest.fixture
+def said():
+    """The warnings that the core logs in this process, as they come."""
+    lines, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("harness")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)

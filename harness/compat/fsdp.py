@@ -221,14 +221,22 @@ def mixing_whole_and_sharded(scope: ExitStack) -> None:
     scope.enter_context(implicit_replication())
 
 
-def make_data_assignable() -> None:
-    """torch silently ignores `parameter.data = value` for a sharded parameter, which is how many teachers follow."""
+def correct_dtensor() -> None:
+    """Close two ways in which ordinary code silently gets a wrong result from a sharded tensor."""
+    DTensor.data = property(Tensor.data.__get__, _assign)  # type: ignore[assignment, attr-defined]
+    for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
+        setattr(DTensor, name, _of_the_whole(name))
 
-    def assign(self: DTensor, value: Any) -> None:
-        if value.shape != self.shape or value.dtype != self.dtype:
-            raise RuntimeError("the `.data` of a sharded parameter cannot change its shape or dtype; use `fsdp: 1`")
-        if not isinstance(value, DTensor):
-            value = distribute_tensor(value.detach(), self.device_mesh, self.placements, src_data_rank=None)
-        self._local_tensor = value.detach().redistribute(self.device_mesh, self.placements).to_local()
 
-    DTensor.data = property(Tensor.data.__get__, assign)  # type: ignore[assignment, attr-defined]
+def _assign(self: DTensor, value: Any) -> None:
+    """torch ignores `parameter.data = value`, which is how many teachers follow their students."""
+    if value.shape != self.shape or value.dtype != self.dtype:
+        raise RuntimeError("the `.data` of a sharded parameter cannot change its shape or dtype; use `fsdp: 1`")
+    if not isinstance(value, DTensor):
+        value = distribute_tensor(value.detach(), self.device_mesh, self.placements, src_data_rank=None)
+    self._local_tensor = value.detach().redistribute(self.device_mesh, self.placements).to_local()
+
+
+def _of_the_whole(method: str) -> Callable[[DTensor], Any]:
+    """torch answers `gradient.norm().item()` with the norm of this rank's shard."""
+    return lambda tensor: getattr(tensor.detach().full_tensor(), method)()

@@ -43,6 +43,11 @@ from harness.training.prepare import prepare_model
 from harness.training.runtime import Runtime, Saves
 from harness.training.stopping import STOP_SIGNALS, Stopped, StopRequest
 
+_UNSEEDED = (
+    "The script has not drawn the same random numbers as at its first start. The Trainer's own draws continue, but a "
+    "random split of the data, say, is another one now; call `seed_everything` at the top of the script."
+)
+
 log = logging.getLogger(__name__)
 
 
@@ -93,6 +98,8 @@ class Script:
                 seed, output_dir = world.control.broadcast_object((seed, output_dir), src=0)
                 folder = held.enter_context(StageFolder(self.settings, output_dir, name, world)) if output_dir else None
                 stage = self._describe(trainer, name, folder.seed(seed) if folder else seed, ckpt_path)
+                if stage.seed != seed and action == "fit":
+                    log.warning("%s", _UNSEEDED)
                 runtime = self._set_up(trainer, stage, world, folder, held)
                 with self._stopping(trainer, runtime, saves=folder is not None):
                     yield runtime

@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
@@ -98,6 +99,8 @@ def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn
     # A teacher is updated from its student parameter by parameter, so the two must be sharded alike.
     shapes = {each.shape for child in trainable for each in child.parameters()}
     copies = [child for child in children if {each.shape for each in child.parameters()} <= shapes]
+    if any(isinstance(each, BaseFinetuning) for each in module.trainer.callbacks):  # type: ignore[attr-defined]
+        copies = children  # what is frozen now is going to train
     kinds = set(map(type, named))
     inner = {each for child in copies if child not in trainable for each in child.modules() if type(each) in kinds}
     blocks = {*named, *inner} - {module}

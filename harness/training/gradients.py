@@ -39,7 +39,7 @@ class ShardedSteps:
                 (self._held if fsdp.is_held(module, each) else self._blocks).extend(Unit.adopt(each, name))
         for unit in self._units:
             unit.announce = world.expect
-        internals.make_data_assignable()
+        internals.correct_dtensor()
         internals.initialise(module)
 
         reduced, exempt = {shard for unit in self._units for shard in unit.shards}, exempt_from_ddp(module)

@@ -35,6 +35,10 @@ _REMEDY = (
 log = logging.getLogger(__name__)
 
 
+class BadWeights(RunError):
+    """Training has gone wrong, and all ranks raise this together."""
+
+
 class _Skipped(Exception):
     """Leaves an optimizer's `step` from within its closure, before it has changed anything."""
 
@@ -173,7 +177,7 @@ class NonFinite:
         problem = f"After {step} steps, {name} is not finite on {name_ranks(ranks)}, so these weights are not saved."
         if self._mode != "ignore":
             self._failed = True
-            raise RunError(f"{problem} Look at what writes to it: the optimizer and its settings, or a hook.")
+            raise BadWeights(f"{problem} Look at what writes to it: the optimizer and its settings, or a hook.")
         log.warning("%s Earlier checkpoints stay.", problem)
         return False
 
@@ -202,13 +206,13 @@ class NonFinite:
         problem = f"The {'loss' if losses else 'gradient'} of step {step} is not finite{';'.join(sources)}{more}."
         if self._mode == "stop" and not self._scaled:
             self._failed = True
-            raise RunError(f"{problem} No checkpoint holds its result. {_REMEDY}")
+            raise BadWeights(f"{problem} No checkpoint holds its result. {_REMEDY}")
 
         self._in_a_row = self._in_a_row + 1 if step <= self._last_bad_step + 1 else 1
         self._last_bad_step = step
         if self._in_a_row > MOST_SKIPPED:
             self._failed = True
-            raise RunError(f"{problem} The {MOST_SKIPPED} steps before it were skipped too, so the run stops.")
+            raise BadWeights(f"{problem} The {MOST_SKIPPED} steps before it were skipped too, so the run stops.")
         log.warning("%s It is skipped%s.", problem, " by the gradient scaler" * self._scaled)
 
 

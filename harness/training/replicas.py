@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 
 from harness.compat.ddp import exempt_from_ddp
 from harness.distributed.world import World
-from harness.errors import RunError
 from harness.layout import name_ranks
 from harness.training.fingerprints import dense, fingerprints, has_values
+from harness.training.non_finite import BadWeights
 
 _EARLY_STEPS, _INTERVAL = (1, 3), 1000
 _SAMPLED = 256
@@ -54,7 +54,7 @@ class Replicas:
             return
         message = f"The replicas' weights differ after {step} step{'s' * (step != 1)}: {difference}. {_CAUSES}"
         if self._world.guard.settings.replicas == "stop":
-            raise RunError(message)
+            raise BadWeights(message)
         log.warning("%s", message)
         self.checks = False
 

@@ -261,7 +261,7 @@ class HardMining(Style):
 class Resampled(Style):
     """A new subset for every second epoch, and a split that the loaders draw."""
 
-    draws = True
+    draws, per_sample = True, False
     arguments = {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 4}
     loads = 0
 
@@ -275,7 +275,7 @@ class Resampled(Style):
 
 
 class SplitInLoaders(Style):
-    draws = True
+    draws, per_sample = True, False
     arguments = {"num_sanity_val_steps": 1}
 
     def train_dataloader(self):

@@ -4,7 +4,6 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.utilities import grad_norm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -120,7 +119,7 @@ class AngularMargin(Style):
         return F.cross_entropy(4 * cosines, batch["index"] % 3) + 1e-3 * penalty
 
     def on_before_optimizer_step(self, optimizer):
-        self.log_dict(grad_norm(self, 2))
+        self.log("gradient norm", sum(each.grad.norm().item() ** 2 for each in self.parameters()) ** 0.5)
         self.log("weight norm", self.centres.weight.norm())
 
 

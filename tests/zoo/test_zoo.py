@@ -61,12 +61,12 @@ def own_environment(monkeypatch):
 
 
 @pytest.mark.parametrize("style", ZOO.values(), ids=ZOO)
-def test_one_process(style, tmp_path, caplog):
+def test_one_process(style, tmp_path, said):
     unbroken = train(style)
     if not style.draws:
         assert_close(unbroken, train(style, lightning.Trainer), 1e-6, "against Lightning")
     assert_close(train_in_parts(style, STOPS, output_dir=tmp_path), unbroken, 0, "resumed")
-    assert "exact" not in caplog.text
+    assert not said
     assert_close(
         plain_keys(torch.load(tmp_path / "ordinary.ckpt", weights_only=False)["state_dict"]), unbroken[0], 0, ""
     )

@@ -25,6 +25,7 @@ from harness.training.lightning.evaluation import limits, loaders_of, mode_of
 from harness.training.lightning.history import HistoryKeeper
 from harness.training.lightning.quiet import quietly
 from harness.training.lightning.results import Results
+from harness.training.non_finite import BadWeights
 from harness.training.runtime import Saves
 from harness.training.state import DataPosition, History, LoopState, RankState
 
@@ -271,6 +272,9 @@ class FitLoop(_FitLoop):
                 super().run()
             if is_stage:
                 self.history.restore()  # if nothing was left to train
+        except BadWeights:
+            trainer.checkpointer.close()  # the last good checkpoint may still be on its way to the disk
+            raise
         finally:
             trainer.checkpointer = outer
             self.resumed, self._before_ending, self._keeps_loaders = {}, None, False

@@ -38,7 +38,7 @@ _REENTRANT = (
 _MIXED = (
     "A parameter was used while it was sharded. Those of a class in `mesh.wrap` are whole only within its `forward`; "
     "in hooks and with manual optimization, others are whole only within a call of a submodule. Call that submodule, "
-    "use `parameter.full_tensor()` on all ranks, or set `fsdp: 1`."
+    "use `full_tensor()` of the parameter or its gradient on all ranks, or set `fsdp: 1`."
 )
 
 T = TypeVar("T")
@@ -144,6 +144,13 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             raise PipelineError("a communication hook needs DDP, and this model is sharded; remove it", "strategy")
         if not self.world.uses_nccl:
             average_gradients_on_gloo(module)
+
+    def model_to_device(self) -> None:
+        """Moving a sharded parameter makes a new tensor of it, without the attributes that the user has set."""
+        marks = {name: dict(vars(each)) for name, each in self._module.named_parameters()} if self.sharded else {}
+        super().model_to_device()
+        for name, attributes in marks.items():
+            vars(self._module.get_parameter(name)).update(attributes)
 
     def replicate(self) -> None:
         """Unless the module is sharded, give all ranks the weights of rank 0, and for training wrap it in DDP."""
@@ -302,7 +309,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
-        for optimizer in self.optimizers:
+        for optimizer in self.optimizers if self.sharded else ():
             for parameter, state in optimizer.state.items():
                 state.update({key: tensors.sharded_like(parameter, value) for key, value in state.items()})
 
@@ -312,7 +319,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             super().on_exception(exception)
         elif isinstance(self.model, SteadyDDP) and "ready only once" in str(exception):
             exception.add_note(_REENTRANT)
-        if self.sharded and "mixed torch.Tensor and DTensor" in str(exception):
+        if self.sharded and any(words in str(exception) for words in ("Tensor and DTensor", "is not allocated yet")):
             exception.add_note(_MIXED)
 
     def teardown(self) -> None:
