@@ -25,6 +25,7 @@ from harness.training.checkpoints import frozen, sources, weights
 from harness.training.context import Context
 from harness.training.moves import Move, map_paths
 from harness.training.prepare import transform
+from harness.training.tensors import plain_keys
 
 
 def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overrides: Sequence[str]) -> Path:
@@ -59,7 +60,7 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
             transform(model, Context(stage, stage_folder, alone, plugins, hooks))
         weights.load_into(model, loaded, path, frozen.sample_parameters(model))
         written: Path | None = hooks.harness_export(module=model, folder=out)
-    return written or _write(model.state_dict(), out)
+    return written or _write(plain_keys(model.state_dict()), out)
 
 
 def _surroundings(run_folder: Path) -> tuple[list[Path], Path]:

@@ -183,7 +183,7 @@ class Unit(FSDPParamGroup):
         """Copy this rank's rows of the whole parameters to its shards, which a momentum update, say, never saw."""
         shards, rows = [], []
         for number, each in enumerate(self.fsdp_params):
-            whole, shard = each.unsharded_param, each.sharded_param._local_tensor
+            whole, shard = each.unsharded_param, each.sharded_param._local_tensor  # type: ignore[attr-defined]
             each.sharded_param.requires_grad_(whole.requires_grad)
             same_kind = (whole.dtype, whole.device) == (shard.dtype, shard.device) and not isinstance(whole, DTensor)
             if not same_kind or each.fsdp_placement != Shard(0):
@@ -191,7 +191,7 @@ class Unit(FSDPParamGroup):
             gathered = self._aliases[number]
             if whole.data_ptr() != gathered.data_ptr():  # its `.data` was assigned to, which the next gather would miss
                 whole.data = gathered.copy_(whole)
-            start = each.mesh_info.shard_mesh_rank * each.padded_sharded_param_size[0]  # type: ignore[attr-defined]
+            start = each.mesh_info.shard_mesh_rank * each.padded_sharded_param_size[0]
             if shard.numel():
                 shards.append(shard)
                 rows.append(gathered[start : start + len(shard)])
@@ -237,6 +237,6 @@ def _assign(self: DTensor, value: Any) -> None:
     self._local_tensor = value.detach().redistribute(self.device_mesh, self.placements).to_local()
 
 
-def _of_the_whole(method: str) -> Callable[[DTensor], Any]:
+def _of_the_whole(method: str) -> Callable[[Any], Any]:
     """torch answers `gradient.norm().item()` with the norm of this rank's shard."""
     return lambda tensor: getattr(tensor.detach().full_tensor(), method)()

@@ -79,7 +79,7 @@ def plain_key(key: str) -> str:
 
 
 def plain_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return _renamed(values, plain_key) if any(COMPILED in key for key in values) else values
+    return _renamed(values, plain_key) if any(COMPILED in str(key) for key in values) else values
 
 
 def _renamed(values: dict[str, Any], rename: Callable[[str], str]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The closing summary of a run that finished."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,11 @@ def _last_values(metrics: Path) -> str:
         start = file.seek(max(metrics.stat().st_size - 2**16, 0))
         rows = [row for row in map(_row, file.readlines()[bool(start) :]) if row]
     values = {
-        name: f"{one_line(name)} {value:.4g}" + ("" if row is rows[-1] else f" (step {row['step']})")
+        name: f"{one_line(name)} {math.nan if value is None else value:.4g}"
+        + ("" if row is rows[-1] else f" (step {row['step']})")
         for row in rows
         for name, value in row.items()
-        if isinstance(value, float)
+        if value is None or isinstance(value, float)  # metrics.jsonl has null for what is not finite
     }
     return ", ".join(list(values.values())[:6])
 

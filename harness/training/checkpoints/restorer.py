@@ -12,7 +12,7 @@ from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
 from harness.training import tensors
-from harness.training.checkpoints import folder, limits, own, reading, relocation, weights
+from harness.training.checkpoints import evaluating, folder, limits, own, reading, relocation, weights
 from harness.training.checkpoints.checkpointer import replicas_of, stop_settings
 from harness.training.context import Context
 from harness.training.files import set_aside
@@ -66,6 +66,12 @@ class Restorer:
             return {}
         if self._stage.ckpt_path:
             self._take_over(trainer, self._stage.ckpt_path, samples)
+            return {}
+        sources = self._stage.weights_from
+        if self._stage.action != "fit" and sources and not sources[0].submodule:
+            path = weights.locate(sources[0].source, self._context.folder.parent)
+            evaluating.load(trainer, self._weights, path, sources[0].pick, samples)
+            self._weights.apply(module, sources[1:], self._context.folder.parent, samples)
             return {}
         samples = self.load_weights_from(module, samples)
         return {name: values for name, values in samples.items() if name in frozen_names}
@@ -147,7 +153,7 @@ class Restorer:
         module, fits = trainer.lightning_module, self._stage.action == "fit"
         if path.is_dir() and not fits:
             path = weights.locate(path, self._context.folder.parent)
-            weights.load_into(module, self._weights.read(path, "last"), path, samples)
+            evaluating.load(trainer, self._weights, path, "last", samples)
             return
         state: Any = reading.load_file(path, self._allow_pickle, needed=_RESTORED) if path.is_file() else None
         if not isinstance(state, dict) or ("optimizer_states" if fits else "loops") not in state:

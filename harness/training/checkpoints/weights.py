@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.pipeline import Weights
-from harness.training import tensors
+from harness.training import optimizers, tensors
 from harness.training.checkpoints import fetching, folder, frozen, reading, relocation, sources
 from harness.training.checkpoints.best import NoSuchPick, best_file
 from harness.training.checkpoints.sources import KEY, locate, trained_stages
@@ -21,6 +21,7 @@ from harness.training.state import Samples
 __all__ = ["Loaded", "Reader", "check_left_out", "load_into", "locate", "trained_stages"]
 
 _ALONE = Group([0], 0)
+_FOR_TRAINING = ("state_dict", "optimizer_states", "harness", optimizers.KEY, "hyper_parameters", "hparams_type")
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,29 @@ class Reader:
             samples = samples | in_source | frozen.sample_parameters(module, but=in_source)
         return samples
 
+    def read_rest(
+        self, path: Path, pick: str, keys: Collection[str] | None, callbacks: Collection[str]
+    ) -> dict[str, Any] | None:
+        """What a checkpoint holds beside its weights and optimizers, or just `keys` of that, if it is one.
+
+        Of the callbacks' states, it keeps those with these keys.
+        """
+        path = self.ranks.broadcast_object(path, group_src=0)
+        state = self._open(path, pick)
+        if pick == "best":
+            return self.read_rest(self._best(path, state), "last", keys, callbacks)
+        if "pytorch-lightning_version" not in state:
+            return None
+        wanted = tuple(key for key in state if not key.endswith(_FOR_TRAINING) and (keys is None or key in keys))
+        file = path if path.is_file() else path / folder.STATE
+        whole = reading.load_file(file, self.allow_pickle, needed=("pytorch-lightning_version", *wanted))
+        rest = {key: whole[key] for key in ("pytorch-lightning_version", *wanted)}
+        rest["callbacks"] = {key: each for key, each in rest.get("callbacks", {}).items() if key in callbacks}
+        try:
+            return rest if path.is_file() else fetching.fetch(path, rest, self.ranks)
+        except fetching.Damaged as problem:
+            raise _damaged(path, str(problem)) from None
+
     def check(self, path: Path, pick: str) -> None:
         """Refuse a source that cannot be opened or has no such weights, without reading its tensors."""
         state = self._open(path, pick)
@@ -181,25 +205,30 @@ def _damaged(path: Path, problem: str) -> PipelineError:
 
 
 def _pick(path: Path, state: dict[str, Any], pick: str) -> dict[str, Any]:
-    weights = dict(state.get("state_dict", state))
+    weights = tensors.plain_keys(dict(state.get("state_dict", state)))
     if pick == "last":
         return weights
     callbacks = state.get("callbacks", {})
     offered = [name for name, each in callbacks.items() if isinstance(each, dict) and "weights" in each]
     if pick not in offered:
         raise NoSuchPick(f"{path} has no {pick!r} weights; use {', '.join(['last', 'best', *offered])}", KEY)
-    return {**weights, **callbacks[pick]["weights"]}
+    return {**weights, **tensors.plain_keys(callbacks[pick]["weights"])}
 
 
 def load_into(module: nn.Module, loaded: Loaded, path: Path, samples: Samples, *, partly: bool = False) -> None:
     """Refuse weights that do not fit `module`, and load them otherwise. `samples` are of its parameters."""
-    _check_fit(module.state_dict(), loaded, path, strict=not partly and getattr(module, "strict_loading", True))
+    _check_fit(
+        tensors.plain_keys(module.state_dict()),
+        loaded,
+        path,
+        strict=not partly and getattr(module, "strict_loading", True),
+    )
     # A parameter that is frozen there may be trainable here, and then it has only been sampled roughly so far.
     named = tensors.parameters(module)
     rough = [key for key in loaded.left_out if key in named and not frozen.is_exact(samples.get(key))]
     samples = samples | {key: frozen.sample_exactly(named[key]) for key in rough if frozen.has_values(named[key])}
     check_left_out(loaded.left_out, samples, path, loaded.origins)
-    module.load_state_dict(tensors.shard_by_name(loaded.tensors, module), strict=False)
+    module.load_state_dict(tensors.fit_keys(tensors.shard_by_name(loaded.tensors, module), module), strict=False)
 
 
 def _check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bool) -> None:

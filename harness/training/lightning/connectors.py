@@ -1,10 +1,12 @@
 """The Trainer's helpers for data, checkpoints and signals."""
 
 import warnings
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector, _worker_check
@@ -101,6 +103,19 @@ class CheckpointConnector(_CheckpointConnector):
         self.restore_model()
         self.restore_datamodule()
         self.restore_callbacks()
+
+    @contextmanager
+    def restoring_around_weights(self, checkpoint: dict[str, Any], callbacks: list[Callback]) -> Iterator[None]:
+        """Call the loading hooks in Lightning's order, while the caller loads the weights."""
+        trainer, everyones = self.trainer, self.trainer.callbacks
+        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        yield
+        self._loaded_checkpoint, trainer.callbacks = checkpoint, callbacks
+        try:
+            self.restore_datamodule()
+            self.restore_callbacks()
+        finally:
+            self._loaded_checkpoint, trainer.callbacks = {}, everyones
 
     def restore_optimizers(self) -> None:
         """First bring the optimizers to the shape that they had, which hooks may have changed in training."""

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
+import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -103,6 +104,8 @@ class StageTrainer(Trainer):
 
     def _run(self, model: LightningModule, ckpt_path: Any = None, **options: Any) -> Any:  # type: ignore[override]
         """Lightning calls this on every rank for each `fit`, `validate`, `test` and `predict`."""
+        if model._compiler_ctx is not None and "log" not in vars(model):  # dynamo fails inside of `self.log`
+            model.log = torch.compiler.disable(model.log)  # type: ignore[method-assign]
         with self.starter.stage(self, ckpt_path) as runtime:
             self.strategy.begin_stage(runtime)
             self.stopping, self.limit_readers = False, {}
