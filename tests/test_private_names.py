@@ -19,25 +19,52 @@ INTERNALS = sorted([*ROOT.glob("harness/training/lightning/*.py"), *ROOT.glob("h
 OTHERS = sorted({*ROOT.glob("harness/**/*.py"), *ROOT.glob("plugins/**/*.py")} - {*INTERNALS})
 
 LOOPS, CONNECTORS = "lightning.pytorch.loops", "lightning.pytorch.trainer.connectors"
+LAUNCHERS, FSDP = "lightning.pytorch.strategies.launchers", "torch.distributed.fsdp._fully_shard"
 PRIVATE = {
-    "lightning.pytorch:LightningModule": "_device_mesh",
-    "lightning.pytorch:Trainer": "_checkpoint_connector _data_connector _logger_connector _signal_connector",
-    "lightning.pytorch.strategies:DDPStrategy": "_layer_sync",
-    "lightning.pytorch.utilities:CombinedLoader": "_mode",
-    f"{LOOPS}:_FitLoop": "_combined_loader _data_fetcher",
+    "lightning.fabric.utilities.distributed": "_set_num_threads_if_needed",
+    "lightning.pytorch:LightningModule": "_compiler_ctx _device_mesh",
+    "lightning.pytorch.callbacks:BatchSizeFinder": "_early_exit",
+    "lightning.pytorch.overrides.distributed": "_register_ddp_comm_hook",
+    "lightning.pytorch.trainer.call": "_call_lightning_datamodule_hook _call_lightning_module_hook",
+    "lightning.pytorch.utilities.exceptions": "_TunerExitException",
+    LAUNCHERS: "_MultiProcessingLauncher _SubprocessScriptLauncher",
+    f"{LAUNCHERS}:_MultiProcessingLauncher": "_collect_rank_zero_results _recover_results_in_main_process _strategy "
+    "_wrapping_function",
+    f"{LAUNCHERS}:_SubprocessScriptLauncher": "_call_children_scripts",
+    "lightning.pytorch:Trainer": "_accelerator_connector _checkpoint_connector _data_connector _logger_connector _run "
+    "_run_stage _signal_connector",
+    "lightning.pytorch.strategies:DDPStrategy": "_configure_launcher _ddp_comm_hook _ddp_comm_state _ddp_comm_wrapper "
+    "_ddp_kwargs _enable_model_averaging _launcher _layer_sync _model_averaging_period _pl_static_graph_delay_done "
+    "_start_method _timeout",
+    "lightning.pytorch.utilities:CombinedLoader": "_load_state_dicts _mode",
+    f"{LOOPS}:_FitLoop": "_combined_loader _combined_loader_states_to_load _data_fetcher _load_combined_loader_states "
+    "_should_reload_train_dl",
     f"{LOOPS}:_TrainingEpochLoop": "_batches_that_stepped _broadcast_sigterm_tensor "
-    "_on_after_fetch _on_before_fetch _results _should_check_val_fx",
+    "_get_monitor_value _on_after_fetch _on_before_fetch _results _should_check_val_fx",
     f"{LOOPS}:_EvaluationLoop": "_combined_loader _evaluation_step _is_sequential _max_batches _results "
-    "_print_results _store_dataloader_outputs",
-    f"{LOOPS}:_PredictionLoop": "_combined_loader _predict_step _store_data_for_prediction_writer",
+    "_print_results _store_dataloader_outputs _on_evaluation_epoch_end _trainer_fn",
+    f"{LOOPS}:_PredictionLoop": "_combined_loader _predict_step _predictions _return_predictions "
+    "_store_data_for_prediction_writer",
     f"{LOOPS}.fetchers:_PrefetchDataFetcher": "_start_profiler _stop_profiler",
-    f"{CONNECTORS}.checkpoint_connector:_CheckpointConnector": "_loaded_checkpoint",
-    f"{CONNECTORS}.data_connector": "_parse_num_batches",
+    f"{CONNECTORS}.checkpoint_connector:_CheckpointConnector": "_ckpt_path _loaded_checkpoint _parse_ckpt_path "
+    "_restore_modules_and_callbacks",
+    f"{CONNECTORS}.accelerator_connector": "_AcceleratorConnector",
+    f"{CONNECTORS}.accelerator_connector:_AcceleratorConnector": "_lazy_init_strategy",
+    f"{CONNECTORS}.data_connector": "_parse_num_batches _worker_check",
     f"{CONNECTORS}.data_connector:_DataConnector": "_prepare_dataloader",
-    f"{CONNECTORS}.logger_connector:_LoggerConnector": "_first_loop_iter",
+    f"{CONNECTORS}.logger_connector:_LoggerConnector": "_callback_metrics _first_loop_iter",
     f"{CONNECTORS}.logger_connector.result": "_ResultCollection",
     f"{CONNECTORS}.signal_connector": "_SignalConnector",
     "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks",
+    "torch.distributed.fsdp": "_fully_shard",
+    "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
+    FSDP: "_fsdp_common _fsdp_param_group",
+    f"{FSDP}._fsdp_param:FSDPParam": "_unsharded_param",
+    f"{FSDP}._fsdp_param_group:FSDPParamGroup": "_all_gather_result _to_sharded _to_unsharded _training_state "
+    "_wait_all_gather_streams_on_event",
+    f"{FSDP}._fsdp_state:FSDPState": "_lazy_init _pre_forward _root_post_backward_final_callback",
+    "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_shutdown_workers",
     "torch.cuda": "_is_in_bad_fork",
     "torch.distributed": "_broadcast_coalesced",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
@@ -49,15 +76,27 @@ PRIVATE = {
     "torchmetrics:Metric": "_computed _reductions _sync_dist _update_count",
 }
 ONLY_WITH_NCCL, SET_FROM_OUTSIDE = "_dump_nccl_trace", "_val_check_time_interval"
+OF_A_MODULE = (
+    "_buffers",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_modules",
+    "_non_persistent_buffers_set",
+    "_parameters",
+)
 LISTED = {
-    "_exit",
+    *("_exit", "_getframe"),  # Python's
+    *("_module", "_steps"),  # ours
+    *OF_A_MODULE,
+    "_fsdp_param_groups",  # of newer versions only
     "_ddp_params_and_buffers_to_ignore",
     ONLY_WITH_NCCL,
     SET_FROM_OUTSIDE,
     *re.findall(r"\b_\w+", str(PRIVATE)),
 }
 ELSEWHERE = {
-    *("_batch", "_checker"),  # ours
+    *("_batch", "_checker", "_closed", "_groups", "_thread", "_waits", "_watch"),  # ours
+    "_last_lr",  # in a scheduler's state dict
     *(
         "_asdict",
         "_clear",
@@ -137,6 +176,11 @@ def inherited_names(paths):
 @pytest.mark.parametrize("owner", PRIVATE)
 def test_each_name_is_where_it_is_expected(owner):
     assert [name for name in PRIVATE[owner].split() if not has(resolve_name(owner), name)] == []
+
+
+@pytest.mark.compat
+def test_a_module_keeps_its_books_where_they_are_expected():
+    assert vars(resolve_name("torch.nn:Module")()).keys() >= set(OF_A_MODULE)
 
 
 @pytest.mark.gpu

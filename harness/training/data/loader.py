@@ -113,13 +113,13 @@ class Loader(ABC):
         stage = self.context.stage
         return derive(stage.seed, stage.name, self.loop, purpose, position.epoch, *key, *(which if any(which) else ()))
 
-    def _queue(self, queued: QueuedBatch, data: Any) -> Any:
+    def queue(self, queued: QueuedBatch, data: Any) -> Any:
         """Note a batch that is about to be yielded, and return what to yield."""
         assert self.position is not None
         self.queued.append(queued)
         return Dummy(data) if queued.dummy and self.position.mode == "max_size" else data
 
-    def _ended_short(self, got: int, length: int, causes: str) -> PipelineError:
+    def ended_short(self, got: int, length: int, causes: str) -> PipelineError:
         return PipelineError(
             f"the {self.loop} loader ended after {got} of the {length} batches that its length promises, so Lightning "
             f"would skip what is due at its end, or evaluate less; {causes}",

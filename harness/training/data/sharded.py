@@ -145,10 +145,10 @@ class ShardedLoader(Loader):
             got += 1
             if got == length and self.training:
                 self._orders.warn_if_changed()
-            yield self._queue(self._requested.popleft(), data)
+            yield self.queue(self._requested.popleft(), data)
         if length is not None and got < length:
             causes = "look for a `StopIteration` in the dataset or in `collate_fn`, and for batches that it leaves out"
-            raise self._ended_short(got, length, causes)
+            raise self.ended_short(got, length, causes)
         self._passes, self._skip = self._passes + 1, 0
 
     def _choose_pass(self, position: EpochStart) -> int | None:

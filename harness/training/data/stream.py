@@ -64,7 +64,7 @@ class StreamLoader(Loader):
             sizes = self._sizes(0 if data is _DRY else count_samples(data, 1))
             if not (all if self.training else any)(sizes):
                 if self._length is not None and number < self._length and not resumes:
-                    raise self._ended_short(number, self._length, _CAUSES)
+                    raise self.ended_short(number, self._length, _CAUSES)
                 return
             if data is not _DRY:
                 last = data
@@ -79,7 +79,7 @@ class StreamLoader(Loader):
             start, scale = place + sum(sizes[: self.dp.rank]), self.dp.size / sum(sizes)
             batch = Batch(range(count_samples(last, 1)), sizes[self.dp.rank or 0], start, total, scale)
             place += sum(sizes)
-            yield self._queue(QueuedBatch(batch, data is _DRY, indexed=False), last)
+            yield self.queue(QueuedBatch(batch, data is _DRY, indexed=False), last)
 
     def _sizes(self, mine: int) -> list[int]:
         """Each replica's batch size: the least among its sequence peers, so that all ranks decide alike."""
