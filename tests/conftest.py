@@ -23,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # These depend on torch's flight recorder and autograd's threads, which forks inherit once this process trains.
+    items.sort(key=lambda item: item.path.name != "test_guard.py")
     for item in items:
         if item.get_closest_marker("gpu"):  # most of these start ranks, and none is quick
             item.add_marker(pytest.mark.ranks)

@@ -52,6 +52,7 @@ def to_terminal(quiet: bool, *, speaks: bool = True) -> Iterator[None]:
 def to_log(path: Path, *, keep_terminal: bool) -> TextIO:
     """For a rank, for the rest of its life."""
     log = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
+    faulthandler.disable()  # it may count as enabled, though Lightning's Trainer has reset its signals in our parent
     faulthandler.enable(log, all_threads=False)
     handler = logging.StreamHandler(log)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))

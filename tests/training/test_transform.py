@@ -72,14 +72,16 @@ def test_new_parameters_are_trained_resumed_and_exported(tmp_path, fsdp):
     assert (weights["net.1.layers.0.scale"] != 0.5).all()
 
 
-@pytest.mark.parametrize(
-    ("plugin", "complaint"),
-    [("Replaces", "must change the module in place"), ("ShardsSome", "nothing would average the gradient of net.0")],
-)
-def test_a_change_that_would_not_take_effect_is_refused(tmp_path, plugin, complaint):
-    result = harness_cli("run", pipeline(tmp_path, plugins={f"{__name__}.{plugin}": None}, trainer={"max_steps": 1}))
+def test_a_change_that_would_not_take_effect_is_refused(tmp_path):
+    result = harness_cli("run", pipeline(tmp_path, plugins={f"{__name__}.Replaces": None}, trainer={"max_steps": 1}))
     assert result.status == 2
-    assert complaint in result.output
+    assert "must change the module in place" in result.output
+
+
+def test_what_a_plugin_leaves_unsharded_is_averaged(tmp_path):
+    for name, plugins in {"a": {}, "b": {f"{__name__}.ShardsSome": None}}.items():
+        run_ok(pipeline(tmp_path / name, plugins=plugins, trainer={"max_steps": 4}))
+    assert_same_weights(tmp_path / "a/run", tmp_path / "b/run", atol=1e-6)
 
 
 class RandomHead:
