@@ -18,6 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
 STOPS = (2, 4, 7, 9)
 """Batches after which a run is stopped: in the middle of each epoch, and before the first one's validation."""
+DEEP_IN_FSDP2 = {
+    *("TiedLanguageModel", "AngularMargin", "MixtureOfExpertsInBlocks", "MomentumContrast", "ForcedWeightNorm"),
+    *("Variational", "MixedTypes", "ShardsItsTeacher", "GradientPenalty"),
+}
+"""Those that rely most on torch's private names, and so run on the oldest torch too."""
 
 
 class Stop(lightning.Callback):
@@ -85,7 +90,9 @@ def on_a_rank(style, folder, rank, port):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("style", ZOO.values(), ids=ZOO)
+@pytest.mark.parametrize(
+    "style", [pytest.param(ZOO[name], id=name, marks=[pytest.mark.compat] * (name in DEEP_IN_FSDP2)) for name in ZOO]
+)
 def test_two_ranks(style, tmp_path):
     alone = train(style)  # which also does the imports, once for both ranks
     port, fork = free_port(), multiprocessing.get_context("fork")

@@ -127,12 +127,14 @@ def test_exports_give_our_outputs_in_stock_diffusers(tmp_path, wan21, lora_run, 
 
 
 @pytest.mark.compat
-@pytest.mark.parametrize("own_videos", [False, True], ids=["generated clips, sp 1", "own videos, sp 2"])
+@pytest.mark.parametrize("own_videos", [False, True], ids=["generated clips, fsdp 2", "own videos, sp 2"])
 def test_the_quickstart_writes_its_pictures(tmp_path, clips, own_videos):
     short = {"stages__vae__trainer__max_steps": 2, "trainer__max_steps": 3, "trainer__log_every_n_steps": 1}
     short |= {"data__eval_frames": 10, "stages__encode__data__min_clips": 8}
     if own_videos:
         short |= {"data__root": clips, "data__min_frames": 4, "plugins__mesh__sp": 2}
+    else:
+        short |= {"plugins__mesh__fsdp": 2}
     sample = run(tmp_path, "run", "quickstart", output_dir="run", **short) / "sample"
     errors = json.loads((sample / "drift.json").read_text())
     assert len(errors) == (5 if own_videos else 4)
