@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from lightning.pytorch import Callback, LightningModule
+    from torch import Tensor
     from torch.nn import Module
 
     from harness.distributed.group import Group
@@ -121,6 +122,25 @@ def harness_shard_modules(module: LightningModule) -> Sequence[Module] | None:
     Called on every rank after `harness_transform_model`, if the group `fsdp` has more than one rank and the module is
     not sharded yet. It may not communicate. All ranks must call these submodules alike. Trainable parameters outside
     of them are sharded too, and gathered for a whole step.
+    """
+
+
+@hookspec(firstresult=True)
+def harness_fsdp_options() -> Mapping[str, Any] | None:
+    """Return keyword arguments for torch's `fully_shard`, such as `mp_policy`. One answer.
+
+    Called wherever `harness_shard_modules` is, and pure. With `reshard_after_forward=False`, memory is taken to be
+    plentiful, and gradients are reduced only on the last of the batches that a step accumulates.
+    """
+
+
+@hookspec
+def harness_pretrained_weights(module: LightningModule) -> Mapping[str, Tensor] | None:
+    """Return values for parameters and buffers that `module` has on the `meta` device, by their names in it.
+
+    Called on every rank if there are any, after they are sharded and before `weights_from` or a checkpoint is loaded
+    over them. It may not communicate. Return tensors that are mapped from files, as safetensors' are: each rank then
+    reads only its own part. Checkpoints leave out those that stay frozen.
     """
 
 

@@ -95,14 +95,36 @@ def complete(layout: Layout) -> None:
         layout.add("sp", zip(*layout["dp"], strict=True) if "dp" in layout else alone)
     if "dp" not in layout:
         layout.add("dp", zip(*layout["sp"], strict=True))
-    if set(map(frozenset, zip(*layout["dp"], strict=True))) != set(map(frozenset, layout["sp"])):
+    if not _same(replicas(layout), layout["sp"]) and not _same(replicas(layout), _joined(layout)):
         raise PipelineError(
             "the ranks of an 'sp' group must all have the same place in their 'dp' groups, since they share a batch; "
             "declare only one of the two, and the other follows"
         )
-    for name in ("fsdp", "vae"):
+    for name in ("fsdp", "vae", "tp"):
         if name not in layout:
             layout.add(name, alone)
+
+
+def replicas(layout: Layout) -> list[Ranks]:
+    """The ranks that get the same batch, for each place in a `dp` group."""
+    return list(zip(*layout["dp"], strict=True))
+
+
+def tensor_parallel(layout: Layout) -> Sequence[Ranks]:
+    """The groups `tp` if they are a dimension of the replicas. A plugin may have given that name to something else."""
+    if _same(replicas(layout), layout["sp"]):
+        return [(rank,) for rank in range(layout.world_size)]
+    return layout["tp"]
+
+
+def _same(first: Iterable[Iterable[int]], second: Iterable[Iterable[int]]) -> bool:
+    return set(map(frozenset, first)) == set(map(frozenset, second))
+
+
+def _joined(layout: Layout) -> list[list[int]]:
+    """Each `sp` group together with the `tp` groups of its members."""
+    group_of = {rank: group for group in layout.get("tp", ()) for rank in group}
+    return [[peer for rank in group for peer in group_of.get(rank, ())] for group in layout["sp"]]
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -1,6 +1,8 @@
 # LoRA on Wan 2.1 1.3B, on one node of 8 GPUs: harness run wan-1.3b-lora data.root=FOLDER
 plugins:
-  mesh: {sp: 1}       # a clip has 7 blocks; sp 2 needs other `frames` and `positions`
+  mesh:
+    sp: 1                     # a clip has 7 blocks; sp 2 needs other `frames` and `positions`
+    param_dtype: bfloat16     # counts once `fsdp` is raised
   gather_buffer:
     share: node
     expect: {shape: [16, 3, 60, 104], dtype: bfloat16, buffers: 2, positions: 7}

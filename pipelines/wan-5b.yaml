@@ -1,6 +1,6 @@
 # All of Wan 2.2 TI2V 5B on 16-second clips, on nodes of 8 GPUs: harness run wan-5b data.root=FOLDER trainer.num_nodes=4
 plugins:
-  mesh: {sp: 4, fsdp: 8}    # sharded within a node, and replicated over nodes
+  mesh: {sp: 4, fsdp: 8, param_dtype: bfloat16}    # sharded within a node, and replicated over nodes
   gather_buffer:
     by_position: true
     share: node

@@ -63,11 +63,12 @@ def verify(
     stage: StageOption = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps to compare.")] = 3,
     tolerance: Annotated[float | None, typer.Option(help="Relative; by default 1e-5, or 5e-2 in 16 bits.")] = None,
+    dropout: Annotated[bool, typer.Option(help="Without it, dropout is off on both sides.")] = True,
 ) -> None:
     """Train a few steps on the pipeline's layout and on one process, and compare losses and gradients."""
     from harness.cli.verification import show
 
-    _exit(*show(pipeline, overrides or [], stage, steps, tolerance))
+    _exit(*show(pipeline, overrides or [], stage, steps, tolerance, dropout))
 
 
 @app.command()

@@ -10,7 +10,9 @@ from harness.commands import planning, verify
 from harness.launch.supervisor import Outcome
 
 
-def show(source: str, overrides: list[str], name: str | None, steps: int, tolerance: float | None) -> tuple[int, str]:
+def show(
+    source: str, overrides: list[str], name: str | None, steps: int, tolerance: float | None, dropout: bool
+) -> tuple[int, str]:
     """Returns the exit status and the closing words."""
     scratch = Path(tempfile.mkdtemp(prefix="harness-verify-"))
     result: list[verify.Step] | Outcome = []
@@ -18,7 +20,7 @@ def show(source: str, overrides: list[str], name: str | None, steps: int, tolera
         pipeline = planning.read(source, [*overrides, f"output_dir={scratch}"])
         stage = verify.choose(pipeline, name)
         typer.echo(f"Training {steps} steps of stage {stage.name} on the pipeline's layout, then on one process.")
-        result = verify.compare(pipeline, stage, steps)
+        result = verify.compare(pipeline, stage, steps, dropout=dropout)
         if isinstance(result, Outcome):
             return result.status, result.report
         suspects = verify.suspects(stage, scratch)

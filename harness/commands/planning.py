@@ -109,6 +109,6 @@ def _try_out(name: str, value: Any) -> None:
 def _crossings(layout: Layout) -> list[str]:
     return [
         f"{name} groups span nodes, so their many small exchanges cross the network; use a size that divides `devices`"
-        for name in ("sp", "vae")
+        for name in ("sp", "tp", "vae")
         if any(len({layout.places[rank].node for rank in group}) > 1 for group in layout[name])
     ]

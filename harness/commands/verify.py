@@ -26,6 +26,7 @@ from harness.training import tensors
 from harness.training.context import context
 
 _LOSS = "__loss__"
+_MANUAL = ".manual"
 _BESIDE_THE_POINT = (
     "min_epochs",
     "min_steps",
@@ -60,7 +61,7 @@ def choose(pipeline: Pipeline, name: str | None) -> Stage:
     return fits[name or list(fits)[-1]]
 
 
-def compare(pipeline: Pipeline, stage: Stage, steps: int) -> list[Step] | Outcome:
+def compare(pipeline: Pipeline, stage: Stage, steps: int, *, dropout: bool = True) -> list[Step] | Outcome:
     """`pipeline.output_dir` is scratch space. Returns the outcome of a run that fails."""
     if detect(pipeline).kind != "local":
         raise PipelineError("verify runs on one node; give trainer.num_nodes=1, and start it without torchrun or srun")
@@ -68,16 +69,17 @@ def compare(pipeline: Pipeline, stage: Stage, steps: int) -> list[Step] | Outcom
     layout = planning.plan(pipeline)[position].layout
     replicas = len(layout["dp"][0])
     earlier = [_shorten(each, 2) if each.action == "fit" else each for each in pipeline.stages[:position]]
-    on_layout = _recorded(_shorten(stage, steps), scratch / ".layout")
+    on_layout = _recorded(_shorten(stage, steps), scratch / ".layout", dropout)
     outcome = launch(replace(pipeline, stages=(*earlier, on_layout)), quiet=True)
     if outcome.status:
         return outcome
     shutil.rmtree(scratch / stage.name)
-    alone = _recorded(_shorten(stage, steps), scratch / ".reference")
+    alone = _recorded(_shorten(stage, steps), scratch / ".reference", dropout)
     scaled = {"accumulate_grad_batches": replicas * (stage.trainer.get("accumulate_grad_batches") or 1)}
     if type(limit := stage.trainer.get("limit_train_batches")) is int:
         scaled["limit_train_batches"] = replicas * limit
-    alone = replace(alone, trainer={**alone.trainer, **scaled})
+    if not (scratch / _MANUAL).exists():  # such a module gets the replicas' batches joined into one instead
+        alone = replace(alone, trainer={**alone.trainer, **scaled})
     one = pipeline.devices[:1] if isinstance(pipeline.devices, tuple) else 1
     outcome = launch(replace(pipeline, stages=(alone,), devices=one), stands_for=layout, quiet=True)
     if outcome.status:
@@ -94,7 +96,7 @@ def suspects(stage: Stage, scratch: Path) -> Sequence[str]:
         *([f"precision {precision} rounds far more than fp32; try trainer.precision=32"] if "16" in precision else []),
         "a loss or a random draw that depends on the rank; key draws by `context.generator` and `context.batch.places`",
         "a loss that is no mean over samples, or a mask that is not scaled by `context.batch.scale`",
-        "draws from the global generator in the model (dropout), batch statistics, or buffers after their warm-up",
+        "draws from the global generator (try --no-dropout), batch statistics, or buffers after their warm-up",
     ]
 
 
@@ -105,8 +107,8 @@ def _shorten(stage: Stage, steps: int) -> Stage:
     return replace(stage, trainer=trainer, checkpoint=checkpoint, ckpt_path=None)
 
 
-def _recorded(stage: Stage, folder: Path) -> Stage:
-    return replace(stage, plugins={**stage.plugins, "verify": _Recorder(folder)})
+def _recorded(stage: Stage, folder: Path, dropout: bool) -> Stage:
+    return replace(stage, plugins={**stage.plugins, "verify": _Recorder(folder, dropout)})
 
 
 def _difference(ours: Path, reference: Path) -> Step:
@@ -122,20 +124,23 @@ def _difference(ours: Path, reference: Path) -> Step:
 class _Recorder(Callback):
     """Writes each step's loss, as a mean over the ranks, and its whole gradients."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, dropout: bool) -> None:
+        self._folder, self._dropout = folder, dropout
         self._loss = torch.zeros((), dtype=torch.float64)
+        self._steps = 0
 
     @hookimpl
     def harness_callbacks(self) -> list[Callback]:
         return [self]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not pl_module.automatic_optimization:
-            raise PipelineError("verify accumulates batches, which needs automatic optimization", key="model")
+        if not self._dropout:
+            _turn_dropout_off(pl_module)
         kinds = {type(each).__name__ for each in pl_module.modules() if _is_suspect(each)}
         if trainer.is_global_zero:
             self._folder.mkdir(exist_ok=True)
+            if not pl_module.automatic_optimization:
+                (self._folder.parent / _MANUAL).touch()
             lines = [f"the model has {kind} layers, whose result depends on how batches are split\n" for kind in kinds]
             (self._folder.parent / ".suspects").write_text("".join(sorted(lines)))
 
@@ -148,14 +153,36 @@ class _Recorder(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         context(trainer).groups["world"].all_reduce(self._loss, "mean")
         record: dict[str, Any] = {_LOSS: self._loss}
+        stepped = {each for group in optimizer.param_groups for each in group["params"]}
         for number, (name, parameter) in enumerate(tensors.parameters(pl_module).items()):
-            if (gradient := parameter.grad) is not None:
+            gradient = parameter.grad
+            if gradient is not None and parameter in stepped:
                 whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
                 if trainer.is_global_zero:
                     record[f"{number} {name}"] = whole.to("cpu", memory_format=torch.contiguous_format, copy=True)
         if trainer.is_global_zero:
-            safetensors.torch.save_file(record, self._folder / f"{trainer.global_step:06d}.safetensors")
+            safetensors.torch.save_file(record, self._folder / f"{self._steps:06d}.safetensors")
+        self._steps += 1
         self._loss = torch.zeros((), dtype=torch.float64)
+
+
+def _turn_dropout_off(module: nn.Module) -> None:
+    """For the rest of this rank's life, which serves `verify` alone. Many models call the functions directly."""
+    for each in module.modules():
+        if "Dropout" in type(each).__name__ and hasattr(each, "p"):
+            each.p = 0.0  # type: ignore[assignment]
+        elif isinstance(each, nn.RNNBase | nn.MultiheadAttention):
+            each.dropout = 0.0
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
+        setattr(nn.functional, name, lambda input, *_, **__: input)
+    attend = nn.functional.scaled_dot_product_attention
+
+    def without_dropout(
+        query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
+
+    nn.functional.scaled_dot_product_attention = without_dropout
 
 
 def _is_suspect(module: nn.Module) -> bool:

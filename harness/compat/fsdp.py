@@ -56,8 +56,11 @@ class Unit(FSDPParamGroup):
 
     def gradients(self) -> dict[int, Tensor]:
         """This rank's own gradients that are not yet reduced, by the parameter's number."""
-        gathered = [getattr(each, "_unsharded_param", None) for each in self.fsdp_params]
-        return {i: each.grad for i, each in enumerate(gathered) if each is not None and each.grad is not None}
+        found = {}
+        for number, each in enumerate(self.fsdp_params):
+            newest = getattr(getattr(each, "_unsharded_param", None), "grad", None)
+            found[number] = each.unsharded_accumulated_grad if newest is None else newest
+        return {number: gradient for number, gradient in found.items() if gradient is not None}
 
     def gather_for(self, submodule: nn.Module) -> None:
         """Have a direct call of `submodule` count as a call of this unit, as `vae.encode` needs for `vae.encoder`."""
@@ -99,6 +102,12 @@ class Unit(FSDPParamGroup):
             self._training_state = TrainingState.IDLE
             self._fsdp_state._root_post_backward_final_callback()
 
+    def keep_gradients(self) -> None:
+        """End the deferral, and leave the gradients for a later `finish`."""
+        self.release()
+        self._training_state = TrainingState.IDLE
+        self._fsdp_state._root_post_backward_final_callback()
+
     def release(self) -> None:
         self.unpin(keep_changes=False)
         if self._deferred:
@@ -129,7 +138,9 @@ class Unit(FSDPParamGroup):
         self.used.update(gradients)
         if self._training_state == TrainingState.PRE_BACKWARD:
             self._fill_gradients([shard.requires_grad for shard in self.shards])
-        if self.gradients():
+        if self.gradients() and self._orig_dtype is None:  # it was all frozen when FSDP2 looked for its types
+            self._init_mp_dtypes()
+        if self.gradients() and self.reduce_grads:
             self._announce("reducing the gradients of")
         super().post_backward(*unused)
 
@@ -147,7 +158,7 @@ class Unit(FSDPParamGroup):
     def _to_unsharded(self) -> None:
         super()._to_unsharded()  # type: ignore[no-untyped-call]
         if not self._aliases:
-            self._aliases = {i: each.unsharded_param.data for i, each in enumerate(self.fsdp_params)}
+            self._aliases = {i: _local(each.unsharded_param).data for i, each in enumerate(self.fsdp_params)}
 
     def _announce(self, action: str) -> None:
         if self.announce:
@@ -185,18 +196,32 @@ class Unit(FSDPParamGroup):
         for number, each in enumerate(self.fsdp_params):
             whole, shard = each.unsharded_param, each.sharded_param._local_tensor  # type: ignore[attr-defined]
             each.sharded_param.requires_grad_(whole.requires_grad)
-            same_kind = (whole.dtype, whole.device) == (shard.dtype, shard.device) and not isinstance(whole, DTensor)
-            if not same_kind or each.fsdp_placement != Shard(0):
+            if each.fsdp_placement != Shard(0):
                 continue
             gathered = self._aliases[number]
-            if whole.data_ptr() != gathered.data_ptr():  # its `.data` was assigned to, which the next gather would miss
-                whole.data = gathered.copy_(whole)
+            # Its `.data` may have been assigned to, which the next gather would miss.
+            if _local(whole).data_ptr() != gathered.data_ptr():
+                gathered.copy_(_local(whole))
+                if isinstance(whole, DTensor):
+                    whole._local_tensor = gathered
+                else:
+                    whole.data = gathered
+            if not shard.numel():
+                continue
             start = each.mesh_info.shard_mesh_rank * each.padded_sharded_param_size[0]
-            if shard.numel():
-                shards.append(shard)
-                rows.append(gathered[start : start + len(shard)])
+            own = gathered[start : start + len(shard)]
+            if own.dtype != shard.dtype:  # values that have not changed keep the digits that the gather left out
+                own = own.to(shard.device)
+                own = torch.where(own == shard.to(own.dtype), shard, own)
+            shards.append(shard)
+            rows.append(own)
         if shards:
             torch._foreach_copy_(shards, rows)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """A gathered parameter is still a `DTensor` if tensor parallelism has split it."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def _keep() -> None:

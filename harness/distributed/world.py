@@ -102,11 +102,11 @@ class World:
 
     def groups(self, layout: Layout) -> dict[str, Group]:
         """This rank's group of each name. One that leaves it out is represented by the first that is declared."""
-        mine = {}
-        for name, declared in layout.items():
-            made = [self._group("groups", ranks) for ranks in declared]
-            mine[name] = next((group for group in made if group.rank is not None), made[0])
-        return mine
+        return {name: self.group(declared) for name, declared in layout.items()}
+
+    def group(self, declared: Sequence[Ranks]) -> Group:
+        made = [self._group("groups", ranks) for ranks in declared]
+        return next((group for group in made if group.rank is not None), made[0])
 
     def process_group(self, purpose: str, ranks: Ranks) -> dist.ProcessGroup:
         if (purpose, ranks) not in self._process_groups:
@@ -115,13 +115,14 @@ class World:
                 self._process_groups[purpose, ranks] = new_group(ranks, self._timeout, backend, purpose)
         return self._process_groups[purpose, ranks]
 
-    def device_mesh(self, rows: Sequence[Ranks], names: tuple[str, str]) -> DeviceMesh:
-        """A two-dimensional mesh whose second dimension runs along `rows`."""
-        mine = []
-        for dimension in (list(zip(*rows, strict=True)), rows):
-            made = {ranks: self.process_group("parameters", ranks) for ranks in dimension}
-            mine += [group for ranks, group in made.items() if self.rank in ranks]
-        return DeviceMesh.from_group(mine, self.device.type, torch.tensor(rows), mesh_dim_names=names)
+    def device_mesh(self, ranks: Sequence[Any], names: tuple[str, ...]) -> DeviceMesh:
+        """`ranks` holds all ranks, in lists that are nested once for each of `names`."""
+        grid, mine = torch.tensor(ranks, device="cpu"), []
+        for dimension, size in enumerate(grid.shape):
+            lines = map(tuple, grid.movedim(dimension, -1).reshape(-1, size).tolist())
+            made = {line: self.process_group("parameters", line) for line in lines}
+            mine += [group for line, group in made.items() if self.rank in line]
+        return DeviceMesh.from_group(mine, self.device.type, grid, mesh_dim_names=names)
 
     def _group(self, purpose: str, ranks: Ranks) -> Group:
         if (purpose, ranks) not in self._groups:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.training import files
-from harness.training.checkpoints import folder, sources
+from harness.training.checkpoints import folder, shards, sources
 
 DIGESTS = ".digests.json"
 """In the run folder. It spares reading a file of many GB again for as long as the file system says it is untouched."""
@@ -19,7 +19,9 @@ def stamp(source: str | Path, run_folder: Path) -> str | None:
     """The same for any copy of a source. `None` if it cannot be read, which is said when its weights are needed."""
     try:
         path = sources.locate(source, run_folder)
-        return _digest(path, run_folder) if path.is_file() else folder.Manifest.read(path).id
+        if not path.is_file():
+            return folder.Manifest.read(path).id
+        return "+".join(_digest(file, run_folder) for file in shards.files(path))
     except (OSError, ValueError):
         return None
 

@@ -19,7 +19,7 @@ from harness.launch.supervisor import Supervisor
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import GuardSettings, Stage, load
-from harness.training.context import Context
+from harness.training.context import on_ranks
 from harness.training.stopping import StopRequest
 
 T = TypeVar("T")
@@ -85,8 +85,8 @@ class _Work:
     def __call__(self, world: World, stop: StopRequest) -> None:
         plugins = build_plugins(self.stage.plugins)
         hooks = Hooks(plugins)
-        groups = world.groups(lay_out(Layout(world.places), hooks))
-        context = Context(self.stage, self.folder / self.stage.name, groups, plugins, hooks)
+        layout = lay_out(Layout(world.places), hooks)
+        context = on_ranks(self.stage, self.folder / self.stage.name, world, layout, plugins, hooks)
         context.folder.mkdir(exist_ok=True)
         try:
             result = self.function(context, *self.args)

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from harness.errors import PipelineError
-from harness.layout import Layout
+from harness.layout import Layout, tensor_parallel
 from harness.manager import Hooks
 from harness.pipeline import GuardSettings, Pipeline, Stage, Target
 from harness.training.lightning.mesh_strategy import MeshStrategy
@@ -71,12 +71,13 @@ def refuse_dataloader_iter(model: LightningModule) -> None:
 
 
 def check_sharding(layout: Layout, precision: object, callbacks: Iterable[object]) -> None:
-    if len(layout["fsdp"][0]) == 1:
+    if len(layout["fsdp"][0]) == len(tensor_parallel(layout)[0]) == 1:
         return
+    kind, remedy = ("FSDP2", "`fsdp: 1`") if len(layout["fsdp"][0]) > 1 else ("tensor parallelism", "`tp: 1`")
     if str(precision) in ("16", "16-mixed"):
-        raise PipelineError("16-mixed does not work with FSDP2; use bf16-mixed, or `fsdp: 1`", key="trainer.precision")
+        raise PipelineError(f"16-mixed does not work with {kind}; use bf16-mixed, or {remedy}", key="trainer.precision")
     for callback in callbacks:
         cls = callback.cls if isinstance(callback, Target) else type(callback)
         if isinstance(cls, type) and issubclass(cls, StochasticWeightAveraging | WeightAveraging):
-            message = f"{cls.__name__} cannot average sharded weights; use the `ema` plugin, or `fsdp: 1`"
+            message = f"{cls.__name__} cannot average sharded weights; use the `ema` plugin, or {remedy}"
             raise PipelineError(message, key="trainer.callbacks")

@@ -34,7 +34,7 @@ from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.folder import listed
 from harness.training.checkpoints.restorer import Restorer
 from harness.training.checkpoints.weights import trained_stages
-from harness.training.context import Context
+from harness.training.context import on_ranks
 from harness.training.data.sharded import BatchSharding
 from harness.training.data.stage_data import StageData
 from harness.training.lightning.mesh_strategy import MeshStrategy
@@ -169,7 +169,7 @@ class Script:
         if folder:
             folder.open(stage, self._calls.total(), fingerprints)
 
-        context = Context(stage, path, world.groups(layout), plugins, hooks)
+        context = on_ranks(stage, path, world, layout, plugins, hooks)
         sharding = BatchSharding(trainer.shards_loaders, replays=not trainer.reload_dataloaders_every_n_epochs)
         stop, restorer = StopRequest(world.guard), Restorer(context, world, has_folder=folder is not None)
         checkpointer = None

@@ -25,7 +25,7 @@ from harness.trainer.checks import listed, plugins_callbacks, refuse_dataloader_
 from harness.trainer.trainer import Trainer
 from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.restorer import Restorer
-from harness.training.context import Context
+from harness.training.context import on_ranks
 from harness.training.data.sharded import BatchSharding
 from harness.training.data.stage_data import StageData
 from harness.training.lightning.mesh_strategy import SupervisedStrategy
@@ -72,18 +72,21 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
     else:
         for name in [name for name in stands_for if name not in layout]:
             layout.add(name, [[0]])
-    context = Context(stage, folder, world.groups(layout), plugins, hooks)
-    reloads = bool(stage.trainer.get("reload_dataloaders_every_n_epochs"))
-    replicas = len(stands_for["dp"][0]) if stands_for else 1
-    sharding = BatchSharding(stage.trainer.get("use_distributed_sampler", True), not reloads, replicas)
+    context = on_ranks(stage, folder, world, layout, plugins, hooks)
     restorer = Restorer(context, world)
     assert restorer.metrics_file is not None
     checkpointer = Checkpointer(context, world, stop, restorer.metrics_file)
     prepare = partial(prepare_model, restorer=restorer, checkpointer=checkpointer)
-    runtime = Runtime(context, world, layout, StageData(context, world, sharding), stop, prepare, checkpointer)
     earlier_run = experiments.current_run()
     model = build_model(stage)
     data = stage.data.build() if stage.data else None
+    sharding = BatchSharding(
+        shards=stage.trainer.get("use_distributed_sampler", True),
+        replays=not stage.trainer.get("reload_dataloaders_every_n_epochs"),
+        stands_for=len(stands_for["dp"][0]) if stands_for else 1,
+        joins=not model.automatic_optimization,
+    )
+    runtime = Runtime(context, world, layout, StageData(context, world, sharding), stop, prepare, checkpointer)
     with warnings.catch_warnings():
         for pattern in _NOISE:
             warnings.filterwarnings("ignore", pattern)

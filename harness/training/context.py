@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch.distributed.device_mesh import DeviceMesh
 
 from harness.distributed.group import Group
+from harness.distributed.topology import Topology
+from harness.distributed.world import World
+from harness.layout import Layout
 from harness.manager import Hooks
 from harness.pipeline import Stage
 from harness.training.seeding import derive
@@ -57,12 +61,13 @@ class Context:
         self.folder = folder
         """The stage's folder in the run folder."""
         self.groups = groups
-        """This rank's group of each name: `world`, `node`, `dp`, `sp`, `fsdp`, `vae` and those that plugins add."""
+        """This rank's group of each name: `world`, `node`, `dp`, `sp`, `tp`, `fsdp`, `vae` and those of plugins."""
         self.plugins = plugins
         """The active plugins by name."""
         self.hook = hook
         """Calls hooks, with keywords: `hook.harness_parallelize_vae(vae=vae, group=group)`."""
         self._batch: Batch | None = None
+        self._topology: Topology | None = None
 
     @property
     def batch(self) -> Batch:
@@ -74,6 +79,28 @@ class Context:
     def generator(self, *key: int | str) -> torch.Generator:
         """A new CPU generator that depends on the seed, the stage's name and `key`, and on nothing else."""
         return torch.Generator().manual_seed(derive(self.stage.seed, self.stage.name, *key))
+
+    def mesh(self, *names: str) -> DeviceMesh:
+        """A `DeviceMesh` with a dimension for each of these groups. All ranks must ask for it together.
+
+        Meshes over `fsdp` and `tp` are cut from one root, and so are those over `dp`, `sp` and `tp` where `fsdp` is 1.
+        """
+        return topology(self).mesh(names)
+
+
+def on_ranks(
+    stage: Stage, folder: Path, world: World, layout: Layout, plugins: Mapping[str, Any], hook: Hooks
+) -> Context:
+    """The context of a stage that runs on `world`, with its process groups. Collective."""
+    made = Context(stage, folder, world.groups(layout), plugins, hook)
+    made._topology = Topology(world, layout)
+    return made
+
+
+def topology(context: Context) -> Topology:
+    if context._topology is None:
+        raise RuntimeError("there are no ranks here to make a mesh of; ask only where the group has several")
+    return context._topology
 
 
 def context(trainer: Trainer) -> Context:

@@ -12,6 +12,7 @@ There are three kinds of parameters afterwards:
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -19,16 +20,15 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from harness.compat.fsdp import Unit, has_hooks
-from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.layout import Layout, Ranks
-from harness.training.context import Context
+from harness.training.context import Context, topology
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,14 @@ class _Sharded:
     groups: tuple[Ranks, ...]
     held: frozenset[int]
     """The ids of the submodules that are held."""
-    replaced: WeakTensorKeyDictionary
-    """The sharded parameter for each whole one that something still refers to."""
+    offloads: bool
+    reshards: bool
 
 
 _sharded: WeakKeyDictionary[LightningModule, _Sharded] = WeakKeyDictionary()
 """A script's module stays sharded from one stage to the next."""
+_replaced = WeakTensorKeyDictionary()
+"""The sharded parameter for each whole one that something still refers to."""
 
 
 def was_sharded(module: LightningModule, layout: Layout) -> bool:
@@ -59,37 +61,65 @@ def is_held(module: LightningModule, submodule: object) -> bool:
     return module in _sharded and id(submodule) in _sharded[module].held
 
 
-def shard(module: LightningModule, context: Context, world: World, layout: Layout) -> None:
-    mesh = world.device_mesh([tuple(sorted(ranks)) for ranks in layout["fsdp"]], ("replicate", "shard"))
-    if len(layout["fsdp"]) == 1:
-        mesh = mesh["shard"]
+def offloads(module: LightningModule) -> bool:
+    return module in _sharded and _sharded[module].offloads
+
+
+def saves_memory(module: LightningModule) -> bool:
+    """Whether whole gradients must not be kept from one batch to the next."""
+    if module in _sharded:
+        return _sharded[module].reshards
+    return any(isinstance(each, FSDPModule) for each in module.modules())
+
+
+def shard(module: LightningModule, context: Context, layout: Layout) -> None:
+    mesh = topology(context).parameter_mesh()
+    options = {"reshard_after_forward": True, **(context.hook.harness_fsdp_options() or {})}
     blocks, held = _choose(module, context.hook.harness_shard_modules(module=module) or ())
     units = [each for each in _inside_out(module) if each in blocks or each in held]
     names = {unit: name for name, unit in module.named_modules()}
     home = _homes(module, units)
-    _sharded[module] = _Sharded(layout["fsdp"], frozenset(map(id, held)), WeakTensorKeyDictionary())
+    offloads = isinstance(options.get("offload_policy"), CPUOffloadPolicy)
+    _sharded[module] = _Sharded(layout["fsdp"], frozenset(map(id, held)), offloads, options["reshard_after_forward"])
     for unit in units:
         own = {name: each for name, each in unit.named_parameters() if home.get(id(each)) is unit}
         if not own and (unit is not module or not _shares_a_unit(module)):
             continue
-        for parameter in own.values():
+        for parameter in (each for each in own.values() if not each.is_contiguous()):
             parameter.data = parameter.data.contiguous()
         ignored = set(unit.parameters()) - set(own.values())
-        # Inputs are never cast, and parameters keep their type: precision is autocast's job, as it is under DDP.
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        chosen = dict(options)
+        if unit in held:  # it is freed between the step and its backward pass in any case
+            chosen["reshard_after_forward"] = True
+        if not any(each.requires_grad for each in own.values()):  # a teacher's small updates would be rounded away
+            chosen.pop("mp_policy", None)
+        fully_shard(unit, mesh=mesh, ignored_params=ignored, **chosen)
         for name, whole in own.items():
             del home[id(whole)]
-            _sharded[module].replaced[whole] = sharded = unit.get_parameter(name)
+            _replaced[whole] = sharded = unit.get_parameter(name)
             vars(sharded).update(vars(whole))  # marks such as `no_weight_decay`, which optimizers are built by
         if unit in held:
             _gather_for_direct_calls(unit, names[unit])
 
 
-def replace_whole_parameters(module: LightningModule, optimizers: Sequence[Optimizer]) -> None:
+@contextmanager
+def noting_replacements(module: nn.Module) -> Iterator[None]:
+    """Around code that may shard parameters by other means."""
+    before = dict(module.named_parameters())
+    yield
+    for name, each in module.named_parameters():
+        if isinstance(each, DTensor) and before.get(name, each) is not each:
+            _replaced[before[name]] = each
+
+
+def replace_whole_parameters(optimizers: Sequence[Optimizer]) -> None:
     """An optimizer that was built from a list made in the constructor would train tensors that nothing uses."""
-    replaced = _sharded[module].replaced if module in _sharded else {}
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        group["params"] = [replaced.get(each, each) for each in group["params"]]
+        group["params"] = [_latest(each) for each in group["params"]]
+
+
+def _latest(parameter: nn.Parameter) -> nn.Parameter:
+    return _latest(_replaced[parameter]) if parameter in _replaced else parameter
 
 
 def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn.Module], set[nn.Module]]:
@@ -99,6 +129,8 @@ def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn
     # A teacher is updated from its student parameter by parameter, so the two must be sharded alike.
     shapes = {each.shape for child in trainable for each in child.parameters()}
     copies = [child for child in children if {each.shape for each in child.parameters()} <= shapes]
+    # What was built on `meta` is too large for one rank, whether it trains or not.
+    copies += [child for child in children if any(each.is_meta for each in child.parameters())]
     if any(isinstance(each, BaseFinetuning) for each in module.trainer.callbacks):  # type: ignore[attr-defined]
         copies = children  # what is frozen now is going to train
     kinds = set(map(type, named))
@@ -148,9 +180,9 @@ def _homes(module: LightningModule, units: Sequence[nn.Module]) -> dict[int, nn.
 
 def _unshardable(module: nn.Module) -> set[nn.Parameter]:
     """What FSDP2 refuses, and what it would silently change by making a new tensor of it."""
-    parameters = [each for each in module.parameters() if not isinstance(each, DTensor)]
-    dense = [each for each in parameters if each.layout == torch.strided and each.is_floating_point() and each.ndim]
-    addresses = Counter(each.data_ptr() for each in dense if not each.is_meta)
+    dense = [each for each in module.parameters() if each.layout == torch.strided and each.is_floating_point()]
+    dense = [each for each in dense if each.ndim]
+    addresses = Counter(each.data_ptr() for each in dense if not each.is_meta and not isinstance(each, DTensor))
     fit = {each for each in dense if each.numel() and addresses[each.data_ptr()] <= 1 and not has_hooks(each)}
     tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse]
     return (set(module.parameters()) - fit) | {each for table in tables for each in table.parameters()}

@@ -16,6 +16,7 @@ from harness.distributed.group import Group
 from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.training import fsdp, tensors
+from harness.training.context import Context, topology
 
 _BUCKET = 2**22
 """Gradients up to this many elements are averaged together, in one flat copy."""
@@ -30,7 +31,7 @@ class ShardedSteps:
     gradient, so that momentum and weight decay leave it alone.
     """
 
-    def __init__(self, module: LightningModule, world: World, groups: Mapping[str, Group]) -> None:
+    def __init__(self, module: LightningModule, world: World, context: Context) -> None:
         self._world, self._manual = world, not module.automatic_optimization
         self._held: list[Unit] = []
         self._blocks: list[Unit] = []
@@ -44,7 +45,14 @@ class ShardedSteps:
 
         reduced, exempt = {shard for unit in self._units for shard in unit.shards}, exempt_from_ddp(module)
         others = {name: each for name, each in module.named_parameters() if each not in reduced and name not in exempt}
-        self._others = {each: _averaging_group(name, each, groups) for name, each in others.items()}
+        self._others = {each: _averaging_group(name, each, context) for name, each in others.items()}
+        # Tensor peers compute the same gradient for a weight that they do not split, but only if every kernel is
+        # deterministic. Averaging it keeps their copies equal in any case.
+        peers = topology(context).tensor_peers
+        copied = [each for each in reduced if peers.size > 1 and not _ranks_of(each) >= set(peers.ranks)]
+        self._averaged = self._others | dict.fromkeys(copied, peers)
+        self._reduces_each_batch = self._manual or fsdp.saves_memory(module) or (not reduced and peers.size == 1)
+        self._accumulates = self._unreduced = False
         self._mixing = ExitStack()
 
     @property
@@ -70,12 +78,25 @@ class ShardedSteps:
                     unit.release()
 
     @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around a batch that more follow before the optimizer steps."""
+        self._accumulates = True
+        try:
+            yield
+        finally:
+            self._accumulates = False
+
+    @contextmanager
     def backward(self, note_gradient: Callable[[Tensor], None]) -> Iterator[None]:
         """Around a backward pass. `note_gradient` is shown one of this rank's own gradients."""
         self._mixing.close()
         without_gradient = {shard for unit in self._blocks for shard in unit.shards if shard.grad is None}
+        reduces = self._reduces_each_batch or not self._accumulates
         for unit in self._units:
-            unit.used.clear()
+            if not self._unreduced:
+                unit.used.clear()
+            if not self._reduces_each_batch:
+                unit.reduce_grads = reduces
             unit.reduces_at_once = False
             unit.wait_for_changes()
         for unit in () if self._manual else self._held:
@@ -84,6 +105,11 @@ class ShardedSteps:
         if own := next(filter(None, (unit.gradients() for unit in self._held)), None):
             note_gradient(next(iter(own.values())))
 
+        self._unreduced = not reduces
+        if not reduces:
+            for unit in self._held:
+                unit.keep_gradients()
+            return
         used = self._used_anywhere()
         for unit in self._held:
             unit.finish([shard in used for shard in unit.shards])
@@ -92,7 +118,7 @@ class ShardedSteps:
                 unit.defer()
         for shard in without_gradient.difference(used):
             shard.grad = None
-        self._average({each: kind for each, kind in used.items() if self._others.get(each)})
+        self._average({each: kind for each, kind in used.items() if self._averaged.get(each)})
         if any(not isinstance(each, DTensor) and each.grad is not None for each in self._others):
             internals.mixing_whole_and_sharded(self._mixing)
 
@@ -127,7 +153,7 @@ class ShardedSteps:
                 each.grad = each.grad.to_dense()
             if isinstance(each, DTensor) and isinstance(each.grad, DTensor):
                 each.grad = each.grad.redistribute(placements=each.placements)
-            gradient, group = tensors.local(each.grad), self._others[each]
+            gradient, group = tensors.local(each.grad), self._averaged[each]
             assert group is not None
             key = (group, gradient.dtype, number if gradient.numel() > _BUCKET else -1)
             buckets.setdefault(key, []).append(gradient)
@@ -141,14 +167,27 @@ class ShardedSteps:
                 each.grad = each.grad.to_sparse(1)
 
 
-def _averaging_group(name: str, parameter: nn.Parameter, groups: Mapping[str, Group]) -> Group | None:
+def _ranks_of(parameter: Tensor) -> set[int]:
+    assert isinstance(parameter, DTensor)
+    return set(parameter.device_mesh.mesh.flatten().tolist())
+
+
+def is_split_by_tensor_peers(parameter: Tensor, context: Context) -> bool:
+    peers = topology(context).tensor_peers
+    return isinstance(parameter, DTensor) and peers.size > 1 and _ranks_of(parameter) == set(peers.ranks)
+
+
+def _averaging_group(name: str, parameter: nn.Parameter, context: Context) -> Group | None:
     """The ranks that hold the same part of a parameter as this one, but work on other data."""
+    groups = context.groups
     if not isinstance(parameter, DTensor):
         return groups["world"]
-    mesh = set(parameter.device_mesh.mesh.flatten().tolist())
+    if is_split_by_tensor_peers(parameter, context):
+        return topology(context).same_part
+    mesh = _ranks_of(parameter)
     if mesh >= set(groups["dp"].ranks):  # whoever has spread it over the replicas also communicates for it
         return None
-    if mesh <= set(groups["sp"].ranks):
+    if mesh <= set(topology(context).batch_peers.ranks):
         return groups["dp"]
     if not parameter.requires_grad:
         return None

@@ -1,18 +1,22 @@
 """From a module that has just been built to one that is ready for its first batch."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
+import torch
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness.compat.modules import writes
 from harness.errors import PipelineError
-from harness.training import fsdp, replicas, seeding
+from harness.training import empty, fsdp, replicas, seeding, tensors
 from harness.training.checkpoints import frozen
 from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.restorer import Restorer
-from harness.training.context import Context
+from harness.training.context import Context, topology
+from harness.training.gradients import is_split_by_tensor_peers
+from harness.training.initialising import initialise
 from harness.training.lightning.trainer import StageTrainer
 from harness.training.state import Samples
 
@@ -29,7 +33,12 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     layout, fits = strategy.runtime.layout, context.stage.action == "fit"
     trainer.world.guard.begin("loading", patient=True)
 
-    transform(module, context)
+    if topology(context).tensor_peers.size > 1 and module not in _transformed:  # while there are no parts yet
+        replicas.take_first_ranks(module, trainer.world)
+    constructed = _writes_on_meta(module)
+    with fsdp.noting_replacements(module):
+        transform(module, context)
+    constructed = _writes_on_meta(module) | constructed
 
     if _has_lazy_parameters(module):  # they get their shapes from their weights, and cannot be sharded without
         restorer.load_weights_from(module, frozen.sample_parameters(module))
@@ -37,17 +46,28 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     frozen_names, samples = set[str](), Samples()
     if restorer.needs_samples:
         frozen_names, samples = frozen.names(module), frozen.sample_parameters(module)
+        samples |= _sample_the_rest(module, context)
     strategy.convert_module()
-    sharded_itself = _has_sharded_parameters(module)
+    sharded_itself = _has_sharded_itself(module, context)
     if not fsdp.was_sharded(module, layout) and trainer.world.size > 1:
         if sharded_itself or context.groups["fsdp"].size > 1:
             replicas.take_first_ranks(module, trainer.world)
         if not sharded_itself and context.groups["fsdp"].size > 1:
-            fsdp.shard(module, context, trainer.world, layout)
+            fsdp.shard(module, context, layout)
     strategy.note_sharding(by_us=fsdp.was_sharded(module, layout))
 
     # As in Lightning, weights are loaded before DDP wraps the module, since `on_load_checkpoint` may add parameters.
-    reproducible = restorer.load_weights(trainer, samples, frozen_names)
+    device = strategy.root_device
+    with empty.allocated(module, device, torch.device("cpu") if fsdp.offloads(module) else device) as were_on_meta:
+        if were_on_meta:
+            samples |= load_pretrained(module, were_on_meta, context, sampled=samples)
+        reproducible = restorer.load_weights(trainer, samples, frozen_names)
+        if were_on_meta:
+            unfilled = empty.unfilled(module, trainer.world.control)
+            initialise(module, unfilled, constructed, seeding.derive(context.stage.seed, "initialise"))
+            drawn = set(unfilled.values())  # these are saved, frozen or not
+            named = tensors.parameters(module)
+            reproducible = {name: each for name, each in reproducible.items() if named.get(name) not in drawn}
     strategy.model_to_device()
     strategy.replicate()
 
@@ -85,8 +105,43 @@ def transform(module: LightningModule, context: Context) -> None:
     context.hook.reviewed("harness_transform_model", refuse_answer, module=module, context=context)
 
 
-def _has_sharded_parameters(module: nn.Module) -> bool:
-    return any(isinstance(each, DTensor) for each in module.parameters())
+def load_pretrained(
+    module: LightningModule, were_on_meta: Mapping[str, Tensor], context: Context, sampled: Collection[str]
+) -> Samples:
+    """Fill in what the plugins offer, and return samples of it for those stored names that are `sampled`."""
+    offered: dict[str, Tensor] = {}
+    for answer in context.hook.harness_pretrained_weights(module=module):
+        offered |= answer
+    empty.fill_pretrained(were_on_meta, offered)
+    source_of = {were_on_meta[name]: value for name, value in offered.items()}
+    filled = {name: each for name, each in tensors.parameters(module).items() if name in sampled and each in source_of}
+    # A checksum reads all of a tensor, so the ranks share that work.
+    everyone = context.groups["world"]
+    mine = [name for name, rank in tensors.balance(filled, everyone.size).items() if rank == everyone.rank]
+    samples = {name: frozen.sample_as(filled[name], source_of[filled[name]]) for name in mine}
+    return {name: each for part in everyone.all_gather_object(samples) for name, each in part.items()}
+
+
+def _sample_the_rest(module: nn.Module, context: Context) -> Samples:
+    """Parameters that have no values yet, and the frozen ones that tensor parallelism has split. Collective."""
+    samples = Samples()
+    for name, each in tensors.parameters(module).items():
+        if not nn.parameter.is_lazy(each) and each.is_meta:
+            samples[name] = frozen.unknown(exact=not each.requires_grad)
+        elif is_split_by_tensor_peers(each, context) and not each.requires_grad:
+            samples[name] = frozen.sample(each)
+    return samples
+
+
+def _writes_on_meta(module: nn.Module) -> dict[str, int]:
+    return {name: writes(each) for name, each in empty.on_meta(module).items()}
+
+
+def _has_sharded_itself(module: nn.Module, context: Context) -> bool:
+    """What tensor parallelism has split, FSDP2 can shard further."""
+    return any(
+        isinstance(each, DTensor) and not is_split_by_tensor_peers(each, context) for each in module.parameters()
+    )
 
 
 def _has_lazy_parameters(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from harness.distributed.world import World
 from harness.layout import Layout, complete
 from harness.manager import Hooks
 from harness.pipeline import Stage, Target
-from harness.training.context import Context
+from harness.training.context import Context, on_ranks
 from harness.training.data.sharded import BatchSharding
 from harness.training.data.stage_data import StageData
 from harness.training.non_finite import NonFinite
@@ -80,6 +80,6 @@ class Runtime:
         layout = Layout(world.places)
         complete(layout)
         stage = Stage("fit", "fit", 0, {}, Target(LightningModule, {}), None, {})
-        context = Context(stage, Path.cwd(), world.groups(layout), {}, Hooks({}))
+        context = on_ranks(stage, Path.cwd(), world, layout, {}, Hooks({}))
         data = StageData(context, world, BatchSharding())
         return cls(context, world, layout, data, StopRequest(world.guard), lambda trainer: iter(()))

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from harness.training import tensors
+from harness.training import empty, tensors
 from harness.training.checkpoints import weights
 from harness.training.lightning.trainer import StageTrainer
 from harness.training.state import Samples
@@ -22,7 +22,7 @@ def load(trainer: StageTrainer, reader: weights.Reader, path: Path, pick: str, s
     keys = {"callbacks"} if callbacks else set()
     if datamodule is not None and is_overridden("load_state_dict", datamodule):
         keys.add(type(datamodule).__qualname__)
-    loaded, state = reader.read(path, pick), None
+    loaded, state = reader.read(path, pick, into=empty.targets(module)), None
     if takes_all or keys:
         state = reader.read_rest(path, pick, None if takes_all else keys, [each.state_key for each in callbacks])
     if state is None:

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from harness.compat.dcp import Piece, SafeReader, pieces
 from harness.distributed.group import Group
-from harness.training import tensors
+from harness.training import empty, tensors
 from harness.training.checkpoints import folder
 
 
@@ -18,30 +19,47 @@ class Damaged(Exception):
     """What is wrong with a file of the checkpoint."""
 
 
-def fetch(checkpoint: Path, state: dict[str, Any], readers: Group) -> dict[str, Any]:
-    """`state` with tensors in place of its placeholders. All of `readers` call this together. Raises `Damaged`."""
+def fetch(checkpoint: Path, state: dict[str, Any], readers: Group, into: Mapping[str, Tensor]) -> dict[str, Any]:
+    """`state` with tensors in place of its placeholders. All of `readers` call this together. Raises `Damaged`.
+
+    A value whose key is in `into` is written there as it arrives, so that only a few are whole at a time.
+    """
     metadata = SafeReader(checkpoint / folder.TENSORS).read_metadata()
     stored: Any = metadata.state_dict_metadata
-    whole: dict[str, Tensor] = {}
-
-    def allocate(_: tensors.KeyPath, placeholder: dict[str, str]) -> Tensor:
-        key = placeholder[folder.PLACEHOLDER]
-        whole[key] = torch.empty(stored[key].size, dtype=stored[key].properties.dtype, device="cpu")
-        return whole[key]
-
-    filled: dict[str, Any] = tensors.replace(state, allocate, folder.is_placeholder)
-    reader_of = tensors.balance(whole, readers.size)
-    intact: set[str] = set()
+    wanted: dict[tensors.KeyPath, str] = {}
+    tensors.replace(state, lambda path, each: wanted.update({path: each[folder.PLACEHOLDER]}), folder.is_placeholder)
+    pieces_of: dict[str, list[Piece]] = {}
     for piece in pieces(metadata):
-        if piece.key in whole and reader_of[piece.key] == readers.rank:
-            part = _read(checkpoint, piece, intact)
-            region = tuple(slice(start, start + size) for start, size in zip(piece.offsets, part.shape, strict=True))
-            whole[piece.key][region] = part
+        pieces_of.setdefault(piece.key, []).append(piece)
+
     # Every tensor has a shape of its own, which the guard would confirm through the store each time.
     unchecked = Group(readers.ranks, readers.to_global(readers.rank or 0), readers.process_group)
-    for key, tensor in whole.items():
-        unchecked.broadcast(tensor, group_src=reader_of[key])
+    intact: set[str] = set()
+    fetched: dict[tensors.KeyPath, Any] = {}
+    # In each round, every rank reads one tensor, and those of a round are of about one size.
+    paths = sorted(wanted, key=lambda path: -stored[wanted[path]].size.numel())
+    for first in range(0, len(paths), readers.size):
+        keys = {path: wanted[path] for path in paths[first : first + readers.size]}
+        own = list(keys.values())[readers.rank or 0 :][:1]
+        mine = {key: _assemble(checkpoint, stored[key], pieces_of.get(key, ()), intact) for key in own}
+        for reader, (path, key) in enumerate(keys.items()):
+            whole = mine.pop(key) if reader == readers.rank else _allocate(stored[key])
+            unchecked.broadcast(whole, group_src=reader)
+            fetched[path] = empty.fill_by_name(into, path[0], whole) if len(path) == 1 else whole
+    filled: dict[str, Any] = tensors.replace(state, lambda path, _: fetched[path], folder.is_placeholder)
     return filled
+
+
+def _allocate(stored: Any) -> Tensor:
+    return torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+
+
+def _assemble(checkpoint: Path, stored: Any, parts: Iterable[Piece], intact: set[str]) -> Tensor:
+    whole = _allocate(stored)
+    for piece in parts:
+        part = _read(checkpoint, piece, intact)
+        whole[tuple(slice(start, start + size) for start, size in zip(piece.offsets, part.shape, strict=True))] = part
+    return whole
 
 
 def _read(checkpoint: Path, piece: Piece, intact: set[str]) -> Tensor:

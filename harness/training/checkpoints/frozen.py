@@ -23,12 +23,25 @@ _CASTS = {
 def sample(tensor: Tensor, *, exact: bool = True) -> Any:
     """What a tensor is recognised by: a few of its `values`, and if `exact` the `checksums` of all, by type.
 
-    The first release stored the list of values alone.
+    The first release stored the list of values alone. This is collective if the tensor is sharded.
     """
-    flat = tensor.detach().flatten()
+    whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    flat = whole.flatten()
     values = flat[:: max(len(flat) // 8, 1)][:8].float().tolist()
     types = _CASTS.get(flat.dtype, (flat.dtype,)) if exact else ()
     return {"values": values, "checksums": {str(dtype): _crc(flat, dtype) for dtype in types}}
+
+
+def sample_as(parameter: Tensor, source: Tensor) -> Any:
+    """The sample of a parameter that was filled from the whole tensor `source`."""
+    if parameter.requires_grad:
+        return sample(source, exact=False)
+    return sample(source.to(parameter.dtype))
+
+
+def unknown(*, exact: bool) -> Any:
+    """Stands for the sample of a parameter that has no values yet. No other is alike."""
+    return {"values": [], "checksums": {"none": 0} if exact else {}}
 
 
 def _crc(flat: Tensor, dtype: torch.dtype) -> int:
@@ -71,11 +84,6 @@ def sample_parameters(module: nn.Module, but: Collection[str] = ()) -> Samples:
     named = {name: each for name, each in tensors.parameters(module).items() if name not in but}
     whole = {name: each for name, each in named.items() if not isinstance(each, DTensor)}
     return {name: sample(each, exact=not each.requires_grad) for name, each in whole.items() if has_values(each)}
-
-
-def sample_exactly(parameter: Tensor) -> Any:
-    """Collective if the parameter is sharded."""
-    return sample(parameter.full_tensor() if isinstance(parameter, DTensor) else parameter)
 
 
 def has_values(parameter: nn.Parameter) -> bool:

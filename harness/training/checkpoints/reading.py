@@ -82,19 +82,27 @@ def read_state(checkpoint: Path, allow_pickle: bool, *, needed: tuple[str, ...] 
     return state
 
 
-def fill(checkpoint: Path, state: dict[str, Any], named: Mapping[str, Tensor]) -> dict[str, Any]:
-    """`state` with its tensors loaded: sharded like their owners in `named`, else whole. Does not communicate."""
+def fill(
+    checkpoint: Path, state: dict[str, Any], named: Mapping[str, Tensor], into: Mapping[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """`state` with its tensors loaded: sharded like their owners in `named`, else whole. Does not communicate.
+
+    Weights whose names are in `into` are read straight into those tensors.
+    """
     reader = SafeReader(checkpoint / TENSORS)
     stored: Mapping[str, Any] = reader.read_metadata().state_dict_metadata
     template: dict[str, Tensor] = {}
 
-    def allocate(_: tensors.KeyPath, placeholder: dict[str, str]) -> Tensor:
+    def allocate(path: tensors.KeyPath, placeholder: dict[str, str]) -> Tensor:
         key, like = placeholder[PLACEHOLDER], named.get(tensors.plain_key(placeholder["like"] or ""))
         shape, dtype = stored[key].size, stored[key].properties.dtype
-        sharded = isinstance(like, DTensor) and like.shape == shape
-        template[key] = (
-            torch.empty_like(like, dtype=dtype) if like is not None and sharded else torch.empty(shape, dtype=dtype)
-        )
+        target = into.get(path[-1]) if into and path[:-1] == ("state_dict",) else None
+        if target is not None and (target.shape, target.dtype) == (shape, dtype):
+            template[key] = target.detach()
+        elif isinstance(like, DTensor) and like.shape == shape:
+            template[key] = torch.empty_like(like, dtype=dtype)
+        else:
+            template[key] = torch.empty(shape, dtype=dtype)
         return template[key]
 
     filled: dict[str, Any] = tensors.replace(state, allocate, is_placeholder)

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities.migration import migrate_checkpoint
 from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
-from harness.training import tensors
+from harness.training import empty, tensors
 from harness.training.checkpoints import evaluating, folder, limits, own, reading, relocation, weights
 from harness.training.checkpoints.checkpointer import replicas_of, stop_settings
 from harness.training.context import Context
@@ -111,7 +111,7 @@ class Restorer:
         self._saved, left_out = saved, saved["frozen"]
         if left_out:
             weights.check_left_out(left_out, self.load_weights_from(module, samples, only=left_out), path)
-        state = reading.fill(path, state, tensors.parameters(module))
+        state = reading.fill(path, state, tensors.parameters(module), empty.targets(module))
         built = tensors.plain_keys(module.state_dict())
         state["state_dict"].update({key: value for key, value in built.items() if key in left_out})
         self._own = self._read_own(trainer, path, saved)

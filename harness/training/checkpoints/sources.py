@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.errors import PipelineError
-from harness.training.checkpoints import folder
+from harness.training.checkpoints import folder, shards
 from harness.training.files import read_json
 
 KEY = "weights_from"
@@ -49,6 +49,8 @@ def locate(source: str | Path, run_folder: Path) -> Path:
         )
     if found := folder.listed(stage):
         return found[-1]
+    if not (stage / STAGE_RECORD).exists() and (file := shards.in_folder(path)):
+        return file
     remedy = "name a stage or run that has trained, or a file"
     if (stage / STAGE_RECORD).exists():
         remedy += "; to train this stage again, move its folder away"
@@ -69,7 +71,8 @@ def versions(source: str | Path, run_folder: Path) -> list[Path]:
     path = run_folder / source
     if path.is_file() or folder.is_checkpoint(path):
         return [path]
-    return [each for stage in (path, *stages_with_checkpoints(path)) for each in folder.listed(stage)][::-1]
+    found = [each for stage in (path, *stages_with_checkpoints(path)) for each in folder.listed(stage)][::-1]
+    return found or list(filter(None, [shards.in_folder(path)]))
 
 
 def last_named(stage: Path, submodule: str) -> list[Path]:

@@ -1,19 +1,18 @@
 """`weights_from`: weights alone, from a stage, a run folder, or a file."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.pipeline import Weights
-from harness.training import optimizers, tensors
-from harness.training.checkpoints import fetching, folder, frozen, reading, relocation, sources
+from harness.training import empty, optimizers, tensors
+from harness.training.checkpoints import fetching, folder, frozen, reading, relocation, shards, sources
 from harness.training.checkpoints.best import NoSuchPick, best_file
 from harness.training.checkpoints.sources import KEY, locate, trained_stages
 from harness.training.state import Samples
@@ -52,11 +51,18 @@ class Reader:
     allow_pickle: bool
     ranks: Group = _ALONE
 
-    def read(self, path: Path, pick: str, submodule: str = "", only: Collection[str] | None = None) -> Loaded:
+    def read(
+        self,
+        path: Path,
+        pick: str,
+        submodule: str = "",
+        only: Collection[str] | None = None,
+        into: Mapping[str, Tensor] | None = None,
+    ) -> Loaded:
         """The weights at a path that `locate` returned.
 
         With `submodule`, that is what lies under it, or everything if nothing does: the source is then that submodule
-        itself. With `only`, it is just those of them.
+        itself. With `only`, it is just those of them. A checkpoint's tensors are written straight `into` these.
         """
         path = self.ranks.broadcast_object(path, group_src=0)  # nodes may not yet see the same newest checkpoint
         state = self._open(path, pick)
@@ -70,7 +76,7 @@ class Reader:
         if path.is_file():
             return loaded
         try:
-            loaded = replace(loaded, tensors=fetching.fetch(path, loaded.tensors, self.ranks))
+            loaded = replace(loaded, tensors=fetching.fetch(path, loaded.tensors, self.ranks, into or {}))
         except fetching.Damaged as problem:
             raise _damaged(path, str(problem)) from None
         return self._with_frozen(loaded, prefix, path, state["harness"]["weights_from"])
@@ -103,7 +109,7 @@ class Reader:
                 known = _strip(only, prefix)
                 loaded = Loaded(self._recover([each.source], run_folder, each.pick, each.submodule, known), {})
             else:
-                loaded = self.read(path, each.pick, each.submodule, wanted)
+                loaded = self.read(path, each.pick, each.submodule, wanted, empty.targets(target))
             load_into(target, loaded, path, _strip(samples, prefix), partly=only is not None)
             # A sharded parameter can be sampled only in the source, and a tied one only in the module.
             in_source = {
@@ -133,7 +139,7 @@ class Reader:
         rest = {key: whole[key] for key in ("pytorch-lightning_version", *wanted)}
         rest["callbacks"] = {key: each for key, each in rest.get("callbacks", {}).items() if key in callbacks}
         try:
-            return rest if path.is_file() else fetching.fetch(path, rest, self.ranks)
+            return rest if path.is_file() else fetching.fetch(path, rest, self.ranks, {})
         except fetching.Damaged as problem:
             raise _damaged(path, str(problem)) from None
 
@@ -150,13 +156,10 @@ class Reader:
 
     def _open(self, path: Path, pick: str) -> dict[str, Any]:
         """What a source holds, before its tensors are read: a file is mapped, and a checkpoint has placeholders."""
-        if path.suffix == ".safetensors":
+        if shards.is_safetensors(path):
             if pick != "last":
                 raise PipelineError(f"{path} holds one set of weights; leave out `:{pick}`", KEY)
-            try:
-                return {"state_dict": safetensors.torch.load_file(path)}
-            except SafetensorError as error:
-                raise PipelineError(f"{path} is not a whole safetensors file ({error}); fetch it again", KEY) from None
+            return {"state_dict": shards.load(path)}
         needed = ("state_dict", "harness")
         if path.is_file():
             state = reading.load_file(path, self.allow_pickle, needed=needed, mmap=True)
@@ -226,9 +229,12 @@ def load_into(module: nn.Module, loaded: Loaded, path: Path, samples: Samples, *
     # A parameter that is frozen there may be trainable here, and then it has only been sampled roughly so far.
     named = tensors.parameters(module)
     rough = [key for key in loaded.left_out if key in named and not frozen.is_exact(samples.get(key))]
-    samples = samples | {key: frozen.sample_exactly(named[key]) for key in rough if frozen.has_values(named[key])}
+    samples = samples | {key: frozen.sample(named[key]) for key in rough if frozen.has_values(named[key])}
     check_left_out(loaded.left_out, samples, path, loaded.origins)
-    module.load_state_dict(tensors.fit_keys(tensors.shard_by_name(loaded.tensors, module), module), strict=False)
+    into = empty.targets(module)
+    given = copy.copy(loaded.tensors)  # keeps the `_metadata` of a state dict
+    given.update({key: empty.fill_by_name(into, key, given[key]) for key in given if key in into})
+    module.load_state_dict(tensors.fit_keys(tensors.shard_by_name(given, module), module), strict=False)
 
 
 def _check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bool) -> None:

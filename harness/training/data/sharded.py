@@ -15,7 +15,7 @@ from harness.compat.loaders import changed_settings, copy_with, stop_workers
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.hookspecs import Share
-from harness.training.context import Batch, Context
+from harness.training.context import Batch, Context, topology
 from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart
 from harness.training.data.order import Batches, Firsts, SeededIndices, firsts, spread
 from harness.training.data.passes import Passes
@@ -36,6 +36,8 @@ class BatchSharding:
     """Whether a loader lives through all epochs, so that its sampler's state depends on the earlier ones."""
     stands_for: int = 1
     """The replicas whose batches this one takes in turn, as the reference of `harness verify` does."""
+    joins: bool = False
+    """Whether it takes those as one batch, since a module with manual optimization cannot accumulate them."""
     seeded_alike: bool = True
     """Whether the user left the ranks with equal global generators. A loader that shards itself may rely on that."""
 
@@ -56,7 +58,7 @@ class ShardedLoader(Loader):
         self._inner = None
         self.follow_original()
         self.sharded_by_user = shards_itself(self._source, self.dp.size) or not sharding.shards
-        peers = context.groups["sp"] if self.sharded_by_user else control
+        peers = topology(context).batch_peers if self.sharded_by_user else control
         self._orders = Passes(self._order_seed, peers, replays=self.training and sharding.replays)
         self._batches: Batches = self._source
         self._firsts: Firsts = {}
@@ -229,6 +231,14 @@ class ShardedLoader(Loader):
                 yield from (share._replace(total=0) for share in others)  # the total is counted once, with the last
                 yield last
 
+        def joined() -> Iterator[Share]:
+            for shares in zip(*by_replica, strict=True):
+                real = [index for share in shares for index in share.indices[: share.real]]
+                padding = [index for share in shares for index in share.indices[share.real :]]
+                yield Share(real + padding, len(real), 0, len(real))
+
+        if self._sharding.joins:
+            return SizedIterable(joined, lambda: len(by_replica[0]))  # type: ignore[arg-type]
         return SizedIterable(in_turn, lambda: replicas * len(by_replica[0]))  # type: ignore[arg-type]
 
     def _unconsumed(self, batches: Batches, size: int, micro_batches: int) -> Batches:

@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batch
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
+from harness.training.context import topology
 from harness.training.data.loader import EpochStart, Loader
 from harness.training.data.sharded import ShardedLoader
 from harness.training.lightning import metrics
@@ -129,8 +130,8 @@ class PredictionLoop(_PredictionLoop):
         trainer.stage_data.take(
             [loaders_of(self._combined_loader)[dataloader_idx]], "prediction", dataloader_idx, batch_idx
         )
-        # Sequence peers predict the same samples, so the first one speaks for them.
-        discards = trainer.stage_data.dummy or bool(trainer.context.groups["sp"].rank)
+        # Sequence and tensor peers predict the same samples, so the first one speaks for them.
+        discards = trainer.stage_data.dummy or bool(topology(trainer.context).batch_peers.rank)
         with _discarded(trainer, discards), _lists_kept(trainer.lightning_module, trainer.stage_data.dummy):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         if trainer.stage_data.dummy and self._return_predictions:

@@ -1,7 +1,7 @@
 """The strategy for several ranks: DDP or FSDP2, over groups that the guard watches."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from subprocess import Popen
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
@@ -23,9 +24,12 @@ from torch.distributed.tensor import DTensor
 
 from harness.compat.collectives import average_gradients_on_gloo, broadcast_coalesced
 from harness.compat.ddp import SteadyDDP, exempt_from_ddp, replicated_state
+from harness.compat.modules import move_all_but_shards
 from harness.distributed.world import World
 from harness.errors import PipelineError
-from harness.training import fsdp, tensors
+from harness.layout import replicas
+from harness.training import clipping, fsdp, tensors
+from harness.training.context import topology
 from harness.training.gradients import ShardedSteps
 from harness.training.lightning.launchers import ScriptLauncher, SpawnLauncher
 from harness.training.lightning.strategy import StageStrategy
@@ -40,6 +44,14 @@ _MIXED = (
     "in hooks and with manual optimization, others are whole only within a call of a submodule. Call that submodule, "
     "use `full_tensor()` of the parameter or its gradient on all ranks, or set `fsdp: 1`."
 )
+_LOW_PRECISION = (
+    "With `mesh.param_dtype`, weights are gathered in that type and inputs are never cast. "
+    "Set `trainer.precision: bf16-mixed`, or cast them in the module."
+)
+_CLIPPING = {
+    "clip_grad_by_norm": lambda optimizer, clip_val: clipping.by_norm(optimizer, clip_val),
+    "clip_grad_by_value": lambda optimizer, clip_val: clipping.by_value(optimizer, clip_val),
+}
 
 T = TypeVar("T")
 
@@ -115,7 +127,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
 
     def _offer_device_mesh(self) -> None:
         if is_overridden("configure_model", self._module):
-            by_replica = list(zip(*self.runtime.layout["dp"], strict=True))
+            by_replica = replicas(self.runtime.layout)
             self._module._device_mesh = self.world.device_mesh(by_replica, ("data_parallel", "tensor_parallel"))
 
     @contextmanager
@@ -126,7 +138,8 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             yield
 
     def _builds_on_cpu(self) -> bool:
-        return self.runtime.context.groups["fsdp"].size > 1
+        context = self.runtime.context
+        return context.groups["fsdp"].size > 1 or topology(context).tensor_peers.size > 1
 
     def convert_module(self) -> None:
         """Apply `sync_batchnorm` too."""
@@ -148,7 +161,11 @@ class MeshStrategy(StageStrategy, DDPStrategy):
     def model_to_device(self) -> None:
         """Moving a sharded parameter makes a new tensor of it, without the attributes that the user has set."""
         marks = {name: dict(vars(each)) for name, each in self._module.named_parameters()} if self.sharded else {}
-        super().model_to_device()
+        if fsdp.offloads(self._module):
+            move_all_but_shards(self._module, self.root_device)
+            _update_properties(self._module, self.root_device)
+        else:
+            super().model_to_device()
         for name, attributes in marks.items():
             vars(self._module.get_parameter(name)).update(attributes)
 
@@ -158,7 +175,9 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         if self.world.size == 1:
             return
         if self.sharded:
-            self._steps = ShardedSteps(module, self.world, self.runtime.context.groups)
+            self._steps = ShardedSteps(module, self.world, self.runtime.context)
+            if topology(self.runtime.context).tensor_peers.size > 1:
+                vars(self.precision_plugin).update(_CLIPPING)
         elif module.trainer.state.fn == TrainerFn.FITTING:
             self._warn_if_resume_is_inexact()
             self.model = self._wrap_in_ddp(module)
@@ -184,7 +203,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
-        fsdp.replace_whole_parameters(self._module, self.optimizers)
+        fsdp.replace_whole_parameters(self.optimizers)
         if self._model_averaging_period is not None:
             self._enable_model_averaging()
             self.runtime.replicas.checks = False  # they are meant to differ between two averagings
@@ -242,6 +261,12 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         if isinstance(self.model, SteadyDDP) and not self._module.automatic_optimization:
             closure_loss = self.model.tied(closure_loss)
         return super().backward(closure_loss, *args, **kwargs)
+
+    @contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        """Lightning puts this around each batch after which the optimizer does not step."""
+        with self._steps.accumulating() if self._steps else super().block_backward_sync():
+            yield
 
     def _around_step(self, *, training: bool) -> AbstractContextManager[None]:
         return self._steps.step(training=training) if self._steps else nullcontext()
@@ -321,12 +346,16 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             exception.add_note(_REENTRANT)
         if self.sharded and any(words in str(exception) for words in ("Tensor and DTensor", "is not allocated yet")):
             exception.add_note(_MIXED)
+        if self.sharded and "BFloat16" in str(exception) and self.precision_plugin.precision == "32-true":
+            exception.add_note(_LOW_PRECISION)
 
     def teardown(self) -> None:
         if isinstance(self.model, SteadyDDP):
             self.model.detach_from_module()
         if self._steps:
             self._steps.close()
+            for name in _CLIPPING:
+                vars(self.precision_plugin).pop(name, None)
         self._shared_buffers, self._unsynced, self._steps = [], {}, None
         if self._moves_model_back():
             super().teardown()

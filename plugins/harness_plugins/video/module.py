@@ -21,6 +21,7 @@ from harness_plugins.video.recipes.optimizer import AdamW
 from harness_plugins.video.recipes.recycling import Proportion, Recycler, Recycling, error_blocks
 from harness_plugins.video.rollout.film import Film, Written
 from harness_plugins.video.rollout.sampler import Rollout, Sampler
+from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.flow import Flow
 from harness_plugins.video.wan.sources import Config, Sources
@@ -88,9 +89,14 @@ class VideoDiffusion(WithEncoders):
         if hasattr(self, "transformer"):
             return
         with self.same_on_all_ranks():
-            self.transformer = CausalWanTransformer.adopt(self.sources.load_transformer(self.longlive))
+            if self.builds_on_meta and self.longlive is None:
+                stock, self._mapped = self.sources.map_transformer()
+            else:
+                stock = self.sources.load_transformer(self.longlive)
+            self.transformer = CausalWanTransformer.adopt(stock)
             if self.lora is not None:
-                self.transformer.add_lora(self.lora.rank, self.lora.alpha, self.lora.targets)
+                with mapped.seeming_real(self.transformer):
+                    self.transformer.add_lora(self.lora.rank, self.lora.alpha, self.lora.targets)
         self.transformer.gradient_checkpointing = self.activation_checkpointing
         if not self.in_a_stage:
             self.load_encoders(vae=False, text=False)

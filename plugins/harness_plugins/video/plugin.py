@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pluggy
 from lightning.pytorch import Callback, LightningModule
+from torch import Tensor
 
 import harness
 from harness_plugins.video import hookspecs
@@ -13,6 +14,7 @@ from harness_plugins.video.export import export
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.plan import plan
 from harness_plugins.video.report import Report
+from harness_plugins.video.wan.encoders import WithEncoders
 
 
 class Video:
@@ -21,6 +23,9 @@ class Video:
     Args:
         merge_lora: Have `harness export` write the transformer with its LoRA merged in, not an adapter.
     """
+
+    fills_wan = True
+    """Tells a module that it may build its networks on `meta`, since `harness_pretrained_weights` is here."""
 
     def __init__(self, merge_lora: bool = False) -> None:
         self.merge_lora = merge_lora
@@ -40,6 +45,10 @@ class Video:
     @harness.hookimpl
     def harness_callbacks(self) -> list[Callback]:
         return [Report()]
+
+    @harness.hookimpl
+    def harness_pretrained_weights(self, module: LightningModule) -> Mapping[str, Tensor] | None:
+        return module.take_mapped_weights() if isinstance(module, WithEncoders) else None
 
     @harness.hookimpl(trylast=True)
     def harness_export(self, module: LightningModule, folder: Path) -> Path | None:

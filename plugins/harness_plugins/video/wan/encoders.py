@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 import harness
+from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.codec import Codec
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.sources import Sources
@@ -30,6 +31,7 @@ class WithEncoders(LightningModule):
         self.vae: Any = None
         self.text_encoder: Any = None
         self._tokenizer: Any = None
+        self._mapped: mapped.Values = {}
         self._seed = int(torch.randint(2**31, ()))
         self.register_state_dict_post_hook(_leave_out_pretrained)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_post_hook(_excuse_pretrained)  # type: ignore[no-untyped-call]
@@ -59,6 +61,19 @@ class WithEncoders(LightningModule):
         except RuntimeError:
             return False
 
+    @property
+    def builds_on_meta(self) -> bool:
+        """Whether the large networks are going to be sharded, and the video plugin is there to fill them then."""
+        context = getattr(self.trainer.strategy, "context", None) if self.in_a_stage else None
+        if context is None or context.groups["fsdp"].size == 1:
+            return False
+        return any(getattr(plugin, "fills_wan", False) for plugin in context.plugins.values())
+
+    def take_mapped_weights(self) -> dict[str, Tensor]:
+        """The weights of what was built on `meta`. They are handed over once, so that the files do not stay mapped."""
+        values, self._mapped = self._mapped, {}
+        return mapped.by_name(self, values)
+
     @contextmanager
     def same_on_all_ranks(self) -> Iterator[None]:
         """Seed the initialisation of weights alike on all ranks, since FSDP2, unlike DDP, does not broadcast them."""
@@ -73,7 +88,11 @@ class WithEncoders(LightningModule):
                 self.vae = self.sources.load_vae()
         if text and self.sources.pretrained is not None:
             dtype = torch.bfloat16 if str(self.trainer.precision).startswith("bf16") else torch.float32
-            self._tokenizer, self.text_encoder = self.sources.load_text_encoder(dtype)
+            if self.builds_on_meta:
+                self._tokenizer, self.text_encoder, values = self.sources.map_text_encoder(dtype)
+                self._mapped |= values
+            else:
+                self._tokenizer, self.text_encoder = self.sources.load_text_encoder(dtype)
 
     def encode_video(self, video: Tensor) -> Tensor:
         """[B, 3, T, H, W] to latents. T may be 0."""

@@ -18,7 +18,7 @@ from huggingface_hub.errors import HFValidationError
 
 import harness
 from harness_plugins.video.data.contents import digests
-from harness_plugins.video.wan import hub
+from harness_plugins.video.wan import hub, mapped
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.longlive import load_longlive
 
@@ -48,18 +48,48 @@ class Sources:
         model: WanTransformer3DModel = self._load(WanTransformer3DModel, "transformer", self.transformer)
         return model.train()
 
+    def map_transformer(self) -> tuple[WanTransformer3DModel, mapped.Values]:
+        """The transformer on `meta`, and its weights. One that is not in safetensors files is loaded instead."""
+        from accelerate import init_empty_weights
+
+        if self.transformer is None:
+            with self._reading("transformer"):
+                if mapped.has_safetensors(folder := self._folder("transformer")):
+                    with init_empty_weights():  # it draws from the global generator just as `from_pretrained` does
+                        model: Any = WanTransformer3DModel.from_config(self._config("transformer"))
+                    return model.float(), mapped.values_for(model, folder)
+        return self.load_transformer(), {}
+
+    def map_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any, mapped.Values]:
+        """The tokenizer, and the encoder as `map_transformer` gives the transformer."""
+        from transformers import UMT5Config, UMT5EncoderModel
+
+        with self._reading("text_encoder"):
+            if not mapped.has_safetensors(folder := self._folder("text_encoder")):
+                return *self.load_text_encoder(dtype), {}
+            with torch.device("meta"):
+                encoder: Any = UMT5EncoderModel(UMT5Config.from_pretrained(folder))
+            encoder.to(dtype).requires_grad_(False).eval()
+            values = mapped.values_for(encoder, folder)
+        return self._load_tokenizer(), encoder, values
+
     def load_vae(self) -> Any:
         """In evaluation mode, and frozen."""
         return self._load(_vae_class(self._config("vae")), "vae", self.vae).requires_grad_(False).eval()
 
     def load_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any]:
         """The tokenizer, and the frozen encoder."""
-        from transformers import AutoTokenizer, UMT5EncoderModel
+        from transformers import UMT5EncoderModel
 
         with self._reading("text_encoder"):
             encoder = UMT5EncoderModel.from_pretrained(self._folder("text_encoder"), dtype=dtype)
+        return self._load_tokenizer(), encoder.requires_grad_(False).eval()
+
+    def _load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
         with self._reading("tokenizer"):
-            return AutoTokenizer.from_pretrained(self._folder("tokenizer")), encoder.requires_grad_(False).eval()
+            return AutoTokenizer.from_pretrained(self._folder("tokenizer"))
 
     def pin(self) -> None:
         """If `pretrained` is a name on the hub, record its revision in the run folder before any rank needs it."""

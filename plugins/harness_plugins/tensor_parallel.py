@@ -1,0 +1,161 @@
+"""Tensor parallelism: each layer's weights and work, split over the group `tp` in torch's own styles."""
+
+import difflib
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, Literal
+
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+import harness
+
+__all__ = ["TensorParallel"]
+
+Style = Literal["colwise", "rowwise", "colwise_rep", "rowwise_rep"]
+
+_STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_rep": partial(ColwiseParallel, output_layouts=Replicate()),
+    "rowwise_rep": partial(RowwiseParallel, input_layouts=Replicate()),
+}
+_IN_TRANSFORMERS = {
+    "colwise_gather_output": "colwise_rep",
+    "rowwise_split_input": "rowwise_rep",
+    "embedding_rowwise": "rowwise_rep",
+}
+"""The names that newer versions of transformers have for the same styles."""
+_KEY = "plugins.tensor_parallel.plan"
+
+log = logging.getLogger(__name__)
+
+
+class TensorParallel:
+    """Splits linear layers and embeddings over the ranks of `mesh.tp`.
+
+    Args:
+        plan: For patterns of submodule names, such as `blocks.*.up`, the style to split them in: `colwise`, `rowwise`,
+            `colwise_rep` (whole output) or `rowwise_rep` (whole input). By default, that of each transformers model.
+    """
+
+    # Checkpoints hold whole tensors under the same keys however the layers were split, or whether they were at all.
+    may_change_on_resume = ("_target_", "plan")
+
+    def __init__(self, plan: Mapping[str, Style] | None = None) -> None:
+        self.plan = plan
+
+    @harness.hookimpl
+    def harness_plan(self, layout: harness.Layout) -> list[str]:
+        size = len(layout["tp"][0])
+        return [f"layers are split {size} ways" if size > 1 else "no layer is split, since `mesh.tp` is 1"]
+
+    @harness.hookimpl
+    def harness_transform_model(self, module: LightningModule, context: harness.Context) -> None:
+        size = context.groups["tp"].size
+        if size == 1:
+            return
+        styles = _own_styles(module, size) if self.plan is None else _match(module, self.plan)
+        tied = _tied(module)
+        for name, style in styles.items():
+            _check(name, module.get_submodule(name), style, size, tied)
+        mesh = context.mesh("tp")
+        for name, style in styles.items():
+            _split(module.get_submodule(name), style, partial(parallelize_module, device_mesh=mesh))
+
+
+def _split(layer: nn.Module, style: str, parallelize: Callable[..., object]) -> None:
+    before = dict(layer.named_parameters())
+    if isinstance(layer, nn.Embedding) and style == "rowwise":  # its input is indices, which all ranks have whole
+        style = "rowwise_rep"
+    parallelize(layer, parallelize_plan=_STYLES[style]())
+    # torch makes new parameters, and in some versions trainable ones of those that were frozen.
+    for name, parameter in layer.named_parameters():
+        vars(parameter.requires_grad_(before[name].requires_grad)).update(vars(before[name]))
+
+
+def _matching(module: nn.Module, pattern: str) -> list[str]:
+    """As in torch, a `*` stands for one part of a name."""
+    parts = pattern.split(".")
+    names = (name for name, _ in module.named_modules() if name.count(".") == len(parts) - 1)
+    return [name for name in names if all(map(fnmatchcase, name.split("."), parts))]
+
+
+def _match(module: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
+    styles: dict[str, str] = {}
+    for pattern, style in plan.items():
+        found = _matching(module, pattern)
+        if not found:
+            layers = [name for name, each in module.named_modules() if isinstance(each, nn.Linear | nn.Embedding)]
+            near = ", ".join(difflib.get_close_matches(pattern, layers, cutoff=0))
+            raise harness.PipelineError(f"no submodule is named {pattern!r}; the nearest layers are {near}", key=_KEY)
+        for name in found:
+            if styles.setdefault(name, style) != style:
+                raise harness.PipelineError(f"{name} is to be both {styles[name]} and {style}; keep one", key=_KEY)
+    return styles
+
+
+def _own_styles(module: nn.Module, size: int) -> dict[str, str]:
+    """What the transformers models within `module` say of themselves."""
+    styles: dict[str, str] = {}
+    for prefix, model, plan in _transformers_models(module):
+        for heads in ("num_attention_heads", "num_key_value_heads"):
+            count = getattr(model.config, heads, None)
+            if count and count % size:
+                raise harness.PipelineError(
+                    f"{prefix} has {heads}={count}, which {size} ranks cannot share; change `mesh.tp`, or give a "
+                    "`plan` that splits only the feed-forward layers",
+                    key=_KEY,
+                )
+        for pattern, style in plan.items():
+            styles |= {f"{prefix}.{name}": _IN_TRANSFORMERS.get(style, style) for name in _matching(model, pattern)}
+    if not styles:
+        example = "{blocks.*.up: colwise, blocks.*.down: rowwise}"
+        raise harness.PipelineError(f"the model has no plan of its own; give one, such as {example}", key=_KEY)
+    if name := next((name for name in styles if styles[name] not in _STYLES), None):
+        raise harness.PipelineError(
+            f"the model's own plan splits {name} as {styles[name]!r}, which is none of torch's styles; give a `plan`",
+            key=_KEY,
+        )
+    # An embedding that is also the output layer stays whole, which these styles allow, as they take and give all.
+    tied = _tied(module)
+    shared = [name for name in styles if not tied.isdisjoint(module.get_submodule(name).parameters())]
+    return {name: style for name, style in styles.items() if name not in shared or not style.endswith("_rep")}
+
+
+def _transformers_models(module: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+    for name, each in module.named_modules():
+        if (
+            name
+            and hasattr(each, "config")
+            and (plan := getattr(type(each), "_tp_plan", None) or vars(each).get("_tp_plan"))
+        ):
+            yield name, each, vars(each).get("_tp_plan") or plan
+
+
+def _tied(module: nn.Module) -> set[nn.Parameter]:
+    uses = Counter(parameter for each in module.modules() for parameter in each.parameters(recurse=False))
+    return {parameter for parameter, count in uses.items() if count > 1}
+
+
+def _check(name: str, layer: nn.Module, style: str, size: int, tied: set[nn.Parameter]) -> None:
+    """Refuse what torch would split without a word and get wrong."""
+    plain = isinstance(layer, nn.Linear | nn.Embedding) and set(dict(layer.named_parameters())) <= {"weight", "bias"}
+    if not plain:
+        problem = f"is a {type(layer).__name__}, and only plain Linear and Embedding layers can be split"
+    elif not tied.isdisjoint(layer.parameters()):
+        problem = "shares its weights with another layer, and splitting it would untie them"
+    elif isinstance(layer, nn.Embedding) and (layer.padding_idx is not None or layer.max_norm or layer.sparse):
+        problem = "has `padding_idx`, `max_norm` or `sparse`, which a split embedding does not keep to"
+    else:
+        inputs, outputs = layer.weight.shape if isinstance(layer, nn.Embedding) else layer.weight.shape[::-1]
+        features = outputs if style.startswith("colwise") else inputs
+        if style == "colwise_rep" or features % size == 0:
+            return
+        problem = f"has {features} features to split {style}, which {size} ranks cannot share equally"
+    raise harness.PipelineError(f"{name} {problem}; leave it out of the plan", key=_KEY)
