@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard
 
 
 class Unit(FSDPParamGroup):
@@ -18,7 +18,7 @@ class Unit(FSDPParamGroup):
 
     - It announces its collectives, so that ranks that call different submodules do not exchange their weights.
     - It reduces the gradients of the same parameters on all ranks, whichever of them each rank has used.
-    - What a forward pass changes in place reaches the shards.
+    - What a forward pass changes in place reaches the shards, and a hook on a shard sees the whole gradient.
     - It can be kept for the length of a step, with `defer` and `pin`.
     """
 
@@ -146,6 +146,15 @@ class Unit(FSDPParamGroup):
 
     def _to_unsharded(self) -> None:
         super()._to_unsharded()  # type: ignore[no-untyped-call]
+        for each in self.fsdp_params:
+            shard, whole = each.sharded_param, each.unsharded_param
+            if shard._backward_hooks is not None and whole._backward_hooks is None and whole.requires_grad:
+                whole._backward_hooks = shard._backward_hooks
+            if shard._post_accumulate_grad_hooks:
+                raise RuntimeError(
+                    f"a sharded parameter of {self.name or 'the module'} got a post-accumulate-grad hook, which FSDP2 "
+                    "never calls; register it by `configure_model`, which leaves that parameter whole"
+                )
         if not self._aliases:
             self._aliases = {i: each.unsharded_param.data for i, each in enumerate(self.fsdp_params)}
 
@@ -219,24 +228,3 @@ def mixing_whole_and_sharded(scope: ExitStack) -> None:
     from torch.distributed.tensor.experimental import implicit_replication
 
     scope.enter_context(implicit_replication())
-
-
-def correct_dtensor() -> None:
-    """Close two ways in which ordinary code silently gets a wrong result from a sharded tensor."""
-    DTensor.data = property(Tensor.data.__get__, _assign)  # type: ignore[assignment, attr-defined]
-    for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
-        setattr(DTensor, name, _of_the_whole(name))
-
-
-def _assign(self: DTensor, value: Any) -> None:
-    """torch ignores `parameter.data = value`, which is how many teachers follow their students."""
-    if value.shape != self.shape or value.dtype != self.dtype:
-        raise RuntimeError("the `.data` of a sharded parameter cannot change its shape or dtype; use `fsdp: 1`")
-    if not isinstance(value, DTensor):
-        value = distribute_tensor(value.detach(), self.device_mesh, self.placements, src_data_rank=None)
-    self._local_tensor = value.detach().redistribute(self.device_mesh, self.placements).to_local()
-
-
-def _of_the_whole(method: str) -> Callable[[Any], Any]:
-    """torch answers `gradient.norm().item()` with the norm of this rank's shard."""
-    return lambda tensor: getattr(tensor.detach().full_tensor(), method)()

@@ -3,12 +3,13 @@
 import copy
 from typing import Any
 
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader, Dataset, dataloader
 
 LOADER_FILE = dataloader.__file__
 """Where a rank stands while it waits for a batch."""
 WORKER_FUNCTION = "_worker_loop"
 """The function at the root of a worker's stack."""
+_OF_TORCH = {*vars(DataLoader(Dataset())), "_iterator"}
 
 
 def copy_with(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
@@ -22,6 +23,11 @@ def changed_settings(loader: DataLoader[Any], before: dict[str, Any]) -> dict[st
     """The attributes that are other objects than in `before`, an earlier copy of `vars(loader)`."""
     now = {name: value for name, value in vars(loader).items() if name != "_iterator"}
     return {name: value for name, value in now.items() if name not in before or before[name] is not value}
+
+
+def pass_on(source: DataLoader[Any], target: DataLoader[Any]) -> None:
+    """Give `target` the attributes that a subclass of `DataLoader` keeps in `source`."""
+    vars(target).update({name: value for name, value in vars(source).items() if name not in _OF_TORCH})
 
 
 def stop_workers(loader: object) -> None:

@@ -21,4 +21,6 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module) -> "Structure":
-        return cls((*module._modules, *module._parameters), len(module._forward_hooks) + len(module._forward_pre_hooks))
+        hooks = [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks]
+        hooks += [each._backward_hooks or {} for each in module._parameters.values() if each is not None]
+        return cls((*module._modules, *module._parameters), sum(map(len, hooks)))

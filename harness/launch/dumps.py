@@ -42,7 +42,8 @@ def take(families: Mapping[int, Sequence[psutil.Process]]) -> dict[int, str]:
     """Ask each rank's processes for their stacks, and return what they wrote, by rank."""
     pids = [process.pid for family in families.values() for process in family]
     earlier = {pid: len(_read(pid)) for pid in pids}
-    asked = [pid for pid in pids if _request(pid)]
+    # A rank that asks has given its stack already, and faulthandler may crash on the threads that are running in it.
+    asked = [pid for pid in pids if pid != os.getpid() and _request(pid)]
     texts: dict[int, str] = {}
     for _ in range(_POLLS):
         time.sleep(_POLL)

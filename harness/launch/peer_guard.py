@@ -39,6 +39,16 @@ class PeerGuard(Guard):
 
     After an alarm, one rank of each node takes the stacks of that node's ranks, gets the report and prints it. Then
     each rank exits, and kills its neighbours that cannot. A rank that raised is left to pass its exception on.
+
+    These keys of the store carry that, beside the board's own:
+
+    | key                      | written by                         | so that                                       |
+    | `raising/CALL`           | each rank that raises              | an exception of all ranks is no failure       |
+    | `left`                   | a rank at the end of its script    | its exit is no death, and none waits long     |
+    | `claim/node/N`, `.../job`| all; the first one wins            | one rank reports for a node, one for the job  |
+    | `dumps/RANK`, `report`   | those two                          | every node prints the same report             |
+    | `printed/N`              | a node's reporter                  | its neighbours stay until then                |
+    | `told/RANK`              | each rank, last of all             | rank 0 keeps the store until all have heard   |
     """
 
     def __init__(self, job: Job, rank: int, children: Mapping[int, Popen[bytes]], parent: int | None) -> None:
@@ -164,11 +174,12 @@ class PeerGuard(Guard):
         hearers = range(len(self._job.places)) if self.rank == 0 else self._peers.ranks
         alive = [rank for rank in hearers if self.board.read(f"concluded/{rank}") is not None]
         raised = [rank for rank in self._peers.ranks if self.board.read(f"raised/{rank}") is not None]
+        left = self._left()  # these are on their way out, and killing them would only change the job's status
         with suppress(DistError):
             patience = postmortem.patience(len(self._job.places))
             self._wait_until(lambda: self.board.store.check([f"told/{rank}" for rank in alive]), patience)
         for rank in self._peers.ranks:
-            if rank not in alive and rank not in raised and rank != self.rank and not number:
+            if rank not in (*alive, *raised, *left) and rank != self.rank and not number:
                 self._peers.kill(rank)
         self._finish(128 + number if number else 1, raised)
 
@@ -199,7 +210,9 @@ class PeerGuard(Guard):
     def _investigate(self) -> str:
         for rank in self._left():
             if self.board.read(f"raised/{rank}") is None:
-                self.board.raise_alarm(Alarm("died", rank, "reached the end of its script while others waited for it"))
+                self.board.raise_alarm(
+                    Alarm("died", rank, "reached the end of its script, or raised in it, while others waited")
+                )
         cause, text = postmortem.investigate(self.board, self._job, self._pause)
         everyone = range(len(self._job.places))
         statuses = self.board.statuses(everyone)

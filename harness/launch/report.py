@@ -73,7 +73,8 @@ def write(alarms: Sequence[Alarm], statuses: Mapping[int, Status], dumps: Dumps,
         body = [f"{who} raised:", *_users(alarm.stack, depth=5), *_shorten(alarm.text.splitlines(), 24)]
     else:
         body = f"{who}: {alarm.text}".splitlines()
-    logs = job.log(alarm.rank) if alarm.kind in ("raised", "died", "aborted") else job.logs
+    has_log = alarm.kind in ("raised", "died", "aborted") and job.log(alarm.rank).exists()
+    logs = job.log(alarm.rank) if has_log else job.logs
     return "\n".join([_heading(alarm, statuses), *_shorten(body, MAX_LINES - 2), f"Full traces: {logs}"])
 
 

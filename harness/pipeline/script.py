@@ -42,7 +42,7 @@ class ScriptSettings:
     def read(
         cls, source: str | Path | Mapping[str, Any] | None, find_plugin: Callable[[str], type]
     ) -> "ScriptSettings":
-        if not isinstance(source, str | Path | Mapping | None):
+        if not isinstance(source, str | Path | Mapping | None) or source == "":
             raise PipelineError(f"expected the path of a YAML file or a mapping, not {source!r}", key="pipeline")
         instances: dict[str, object] = {}
         if isinstance(source, Mapping) and isinstance(plugins := source.get("plugins"), Mapping):

@@ -52,6 +52,8 @@ class StageRecord:
     """The name of the checkpoint that it finished with."""
     result: list[str] | None = None
     """That checkpoint's id, and a digest of its tensors. It is kept while a lost checkpoint is made again."""
+    follows: str | None = None
+    """For a script's later `fit`, the id of the checkpoint that the one before it ended with."""
 
     @classmethod
     def of(cls, stage: Stage, number: int, data: list[str], run_folder: Path) -> "StageRecord":

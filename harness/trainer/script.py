@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from harness.pipeline import Stage
 from harness.pipeline.script import ScriptSettings
 from harness.records.packages import versions
 from harness.trainer import checks
-from harness.trainer.folder import StageFolder
+from harness.trainer.folder import StageFolder, is_outdated, stage_name
 from harness.training import seeding
 from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.folder import listed
@@ -45,15 +46,15 @@ from harness.training.stopping import STOP_SIGNALS, Stopped, StopRequest
 
 _UNSEEDED = (
     "The script has not drawn the same random numbers as at its first start. The Trainer's own draws continue, but a "
-    "random split of the data, say, is another one now; call `seed_everything` at the top of the script."
+    "random split of the data, say, is another one now. Call `seed_everything` at the top of the script, and give "
+    "each seed an `output_dir` of its own."
+)
+_NOTHING_TRAINED = (
+    "Nothing was trained: %s had finished already, and the module now has the weights that it ended with. For another "
+    "fold, other data or other starting weights, give the Trainer another `output_dir`."
 )
 
 log = logging.getLogger(__name__)
-
-
-def _name(action: str, number: int) -> str:
-    """Each call has a name of its own, and with it its own folder and its own random draws."""
-    return action if number == 1 else f"{action}-{number}"
 
 
 class Script:
@@ -70,6 +71,7 @@ class Script:
             self._plugins = build_plugins(self.settings.pipeline.stages[0].plugins)
             self.callbacks: Sequence[Callback] = checks.plugins_callbacks(Hooks(self._plugins))
         self._calls: Counter[str] = Counter()
+        self._last_fit: str | None = None
 
     def check_layout(self, devices: int, num_nodes: int) -> None:
         """Refuse groups that do not fit the ranks, before any rank starts."""
@@ -81,15 +83,19 @@ class Script:
         output_dir = self.settings.output_dir
         if output_dir is None:
             return None
-        stages = [output_dir / _name("fit", self._calls["fit"])] if self._calls["fit"] else trained_stages(output_dir)
+        if self._last_fit:
+            stages = [output_dir / self._last_fit]
+        else:
+            stages = list(takewhile(lambda stage: not is_outdated(stage), trained_stages(output_dir)))
         return next(reversed([checkpoint for stage in stages for checkpoint in listed(stage)]), None)
 
     @contextmanager
     def stage(self, trainer: StageTrainer, ckpt_path: Any) -> Iterator[Runtime]:
         action, seed = trainer.action, self.settings.seed
-        name = _name(action, self._calls[action] + 1)
+        name = stage_name(action, self._calls[action] + 1)
         seed = seeding.next_seed() if seed is None else seed
         output_dir = None if trainer.is_trial else self.settings.output_dir
+        unfinished = False
         try:
             with self._world(trainer, name, output_dir) as world, self._locating(), ExitStack() as held:
                 held.enter_context(to_terminal(quiet=False, speaks=world.rank == 0))
@@ -101,18 +107,28 @@ class Script:
                 if stage.seed != seed and action == "fit":
                     log.warning("%s", _UNSEEDED)
                 runtime = self._set_up(trainer, stage, world, folder, held)
+                unfinished = folder is not None and action == "fit"
+                ended_with = listed(folder.path)[-1:] if folder and folder.had_finished else []
                 with self._stopping(trainer, runtime, saves=folder is not None):
                     yield runtime
+                unfinished = False
                 if folder:
                     folder.finish()
+                if folder and ended_with and ended_with == listed(folder.path)[-1:]:
+                    log.warning(_NOTHING_TRAINED, folder.path)
         finally:
-            self.count_call(trainer)
+            if unfinished:  # calling `fit` again continues this stage, as starting the script again would
+                self._last_fit = name
+            else:
+                self.count_call(trainer)
 
     def count_call(self, trainer: StageTrainer) -> None:
         """A call is over, in this process or in the ranks that it spawned."""
         if not trainer.is_trial:
             self._calls[trainer.action] += 1
             seeding.advance()
+            if trainer.action == "fit":
+                self._last_fit = stage_name("fit", self._calls["fit"])
 
     def leave(self) -> None:
         """This rank was started for one call, which is over."""

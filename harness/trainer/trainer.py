@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,11 @@ class Trainer(StageTrainer):
         for callback in self.checkpoint_callbacks if output_dir else ():
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = os.path.realpath(f"{output_dir}/fit/checkpoints")
+        # LightningCLI refuses to write its config where one is, which would end every start but the first.
+        cli = sys.modules.get("lightning.pytorch.cli")
+        for callback in self.callbacks if output_dir and cli else ():  # type: ignore[attr-defined]
+            if cli and isinstance(callback, cli.SaveConfigCallback):
+                callback.overwrite = True
 
 
 def _declare_lightnings_arguments() -> None:

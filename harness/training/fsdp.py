@@ -21,14 +21,13 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from harness.compat.fsdp import Unit, has_hooks
 from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.layout import Layout, Ranks
 from harness.training.context import Context
+from harness.training.replaced import Replaced
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,6 @@ class _Sharded:
     groups: tuple[Ranks, ...]
     held: frozenset[int]
     """The ids of the submodules that are held."""
-    replaced: WeakTensorKeyDictionary
-    """The sharded parameter for each whole one that something still refers to."""
 
 
 _sharded: WeakKeyDictionary[LightningModule, _Sharded] = WeakKeyDictionary()
@@ -67,7 +64,7 @@ def shard(module: LightningModule, context: Context, world: World, layout: Layou
     units = [each for each in _inside_out(module) if each in blocks or each in held]
     names = {unit: name for name, unit in module.named_modules()}
     home = _homes(module, units)
-    _sharded[module] = _Sharded(layout["fsdp"], frozenset(map(id, held)), WeakTensorKeyDictionary())
+    _sharded[module] = _Sharded(layout["fsdp"], frozenset(map(id, held)))
     for unit in units:
         own = {name: each for name, each in unit.named_parameters() if home.get(id(each)) is unit}
         if not own and (unit is not module or not _shares_a_unit(module)):
@@ -79,17 +76,11 @@ def shard(module: LightningModule, context: Context, world: World, layout: Layou
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         for name, whole in own.items():
             del home[id(whole)]
-            _sharded[module].replaced[whole] = sharded = unit.get_parameter(name)
-            vars(sharded).update(vars(whole))  # marks such as `no_weight_decay`, which optimizers are built by
+            # Optimizers are built by marks such as `no_weight_decay`.
+            vars(unit.get_parameter(name)).update(vars(whole))
+            Replaced.turn(whole, unit, name)
         if unit in held:
             _gather_for_direct_calls(unit, names[unit])
-
-
-def replace_whole_parameters(module: LightningModule, optimizers: Sequence[Optimizer]) -> None:
-    """An optimizer that was built from a list made in the constructor would train tensors that nothing uses."""
-    replaced = _sharded[module].replaced if module in _sharded else {}
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        group["params"] = [replaced.get(each, each) for each in group["params"]]
 
 
 def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn.Module], set[nn.Module]]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from harness.compat import dtensor
 from harness.compat import fsdp as internals
 from harness.compat.ddp import exempt_from_ddp
 from harness.compat.fsdp import Unit
@@ -39,7 +40,7 @@ class ShardedSteps:
                 (self._held if fsdp.is_held(module, each) else self._blocks).extend(Unit.adopt(each, name))
         for unit in self._units:
             unit.announce = world.expect
-        internals.correct_dtensor()
+        dtensor.correct(shard for unit in self._units for shard in unit.shards)
         internals.initialise(module)
 
         reduced, exempt = {shard for unit in self._units for shard in unit.shards}, exempt_from_ddp(module)
@@ -52,8 +53,11 @@ class ShardedSteps:
         return [*self._held, *self._blocks]
 
     @contextmanager
-    def step(self, *, training: bool) -> Iterator[None]:
-        """Around a `training_step`, a `validation_step` and so on."""
+    def step(self, inspect: Callable[[], None], *, training: bool) -> Iterator[None]:
+        """Around a `training_step`, a `validation_step` and so on.
+
+        `inspect` is called while the held parameters are whole, before each rank keeps just its rows of its changes.
+        """
         self._mixing.close()
         for unit in self._held:
             if training:
@@ -62,6 +66,8 @@ class ShardedSteps:
                 unit.pin(gather=True)
         try:
             yield
+            if training and self._held and not self._manual:
+                inspect()
         finally:
             # The hooks that come before the backward pass see shards, as all others do.
             for unit in self._held:

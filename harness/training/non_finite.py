@@ -16,13 +16,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
+from harness.compat.gradients import norm
 from harness.distributed.world import World
 from harness.errors import RunError
 from harness.layout import name_ranks
-from harness.training.fingerprints import dense, has_values
+from harness.training.fingerprints import dense, has_values, read
 
 MOST_SKIPPED = 10
 """Optimizer steps in a row that may be dropped."""
@@ -48,6 +48,8 @@ class _Step:
     """What this rank saw in one optimizer step."""
 
     number: int = 0
+    turn: tuple[int, int] = (0, 0)
+    """Which optimizer made it, and how many steps that one had made before."""
     batches: list[Sequence[Any] | str] = field(default_factory=list)
     """For each backward pass, its samples."""
     losses: list[Tensor] = field(default_factory=list)
@@ -63,6 +65,9 @@ class _Finding:
     """What was not finite in a `_Step`, with the samples at fault."""
 
     step: int
+    turn: tuple[int, int]
+    dropped: bool
+    """Whether the optimizer was left with no gradient, or with zeros."""
     loss: str | None
     own_gradient: str | None
     gradient: str | None
@@ -77,7 +82,8 @@ class NonFinite:
         self._current = _Step()
         self._pending: deque[_Step] = deque()
         self._findings: deque[_Finding] = deque(maxlen=_REMEMBERED_STEPS)
-        self._in_a_row, self._last_bad_step = 0, -2
+        self._turns: dict[int, int] = {}
+        self._streaks: dict[int, tuple[int, int]] = {}
         self._scaled = False
         self._from_the_start: set[str] = set()
         self._buffers: list[tuple[Tensor, Tensor]] = []
@@ -123,12 +129,12 @@ class NonFinite:
         if self._mode == "stop" or self._scaled:
             result = step(closure)
             # Looking only now lets the user's hooks repair the gradients. Under fp16, those are the scaler's business.
-            self._submit(number, [] if self._scaled else _gradients(optimizer))
+            self._submit(number, optimizer, [] if self._scaled else _gradients(optimizer))
             return result
 
         def checked() -> Any:
             result = closure()
-            self._submit(number, _gradients(optimizer))
+            self._submit(number, optimizer, _gradients(optimizer))
             if any(self._world.control.all_gather_object(self.suspects(wait=True), label="whether to skip")):
                 raise _Skipped
             return result
@@ -181,11 +187,13 @@ class NonFinite:
         log.warning("%s Earlier checkpoints stay.", problem)
         return False
 
-    def _submit(self, number: int, gradients: list[Tensor]) -> None:
+    def _submit(self, number: int, optimizer: Optimizer, gradients: list[Tensor]) -> None:
         step, self._current = self._current, _Step()
         device = self._world.device
-        values = [*step.losses, *step.own_gradients.values(), get_total_norm(gradients)]
-        step.number, step.losses = number, []
+        values = [*step.losses, *step.own_gradients.values(), norm(gradients)]
+        made = self._turns.setdefault(id(optimizer), 0)
+        self._turns[id(optimizer)] += 1
+        step.number, step.turn, step.losses = number, (list(self._turns).index(id(optimizer)), made), []
         step.values = torch.stack([each.to(device, torch.float32, non_blocking=True) for each in values])
         if device.type == "cuda":
             step.values, step.arrived = step.values.to("cpu", non_blocking=True), torch.cuda.Event()
@@ -198,7 +206,8 @@ class NonFinite:
         final = {rank: each.gradient for rank, each in by_rank.items() if each.gradient}
         if self._scaled and not losses:
             return
-        if own and not final and self._mode == "stop" and not self._scaled:  # the user's hooks have dealt with it
+        dealt_with = not final and (own or all(each.dropped for each in by_rank.values()))  # by the user's hooks
+        if dealt_with and self._mode == "stop" and not self._scaled:
             return
         culprits = losses or own or final
         sources = [f" on rank {rank} for {samples}" for rank, samples in list(culprits.items())[:_SHOWN_RANKS]]
@@ -208,9 +217,11 @@ class NonFinite:
             self._failed = True
             raise BadWeights(f"{problem} No checkpoint holds its result. {_REMEDY}")
 
-        self._in_a_row = self._in_a_row + 1 if step <= self._last_bad_step + 1 else 1
-        self._last_bad_step = step
-        if self._in_a_row > MOST_SKIPPED:
+        optimizer, turn = next(iter(by_rank.values())).turn
+        last_bad, in_a_row = self._streaks.get(optimizer, (turn, 0))
+        in_a_row = in_a_row + 1 if turn <= last_bad + 1 else 1
+        self._streaks[optimizer] = turn, in_a_row
+        if in_a_row > MOST_SKIPPED:
             self._failed = True
             raise BadWeights(f"{problem} The {MOST_SKIPPED} steps before it were skipped too, so the run stops.")
         log.warning("%s It is skipped%s.", problem, " by the gradient scaler" * self._scaled)
@@ -218,8 +229,8 @@ class NonFinite:
 
 def _examine(step: _Step) -> _Finding | None:
     assert step.values is not None
-    *values, norm = step.values.tolist()
-    if math.isfinite(norm) and all(map(math.isfinite, values)):
+    *values, total = step.values.tolist()
+    if math.isfinite(total) and all(map(math.isfinite, values)):
         return None
     passes = range(len(step.batches))
 
@@ -228,7 +239,8 @@ def _examine(step: _Step) -> _Finding | None:
         return _name_samples([step.batches[number] for number in bad]) if bad else None
 
     loss, own = at_fault(passes, values[: len(passes)]), at_fault(step.own_gradients, values[len(passes) :])
-    return _Finding(step.number, loss, own, None if math.isfinite(norm) else _name_samples(step.batches))
+    final = None if math.isfinite(total) else _name_samples(step.batches)
+    return _Finding(step.number, step.turn, total == 0, loss, own, final)
 
 
 def _name_samples(batches: Sequence[Sequence[Any] | str]) -> str:
@@ -246,12 +258,20 @@ def _total(tensor: Tensor) -> Tensor:
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    return [dense(each.grad) for each in parameters if each.grad is not None]
+    found = (each.grad for group in optimizer.param_groups for each in group["params"])
+    return [each if type(each) is Tensor and not each.is_sparse else dense(each) for each in found if each is not None]
 
 
 def _non_finite_weights(module: nn.Module) -> list[str]:
-    """Of the parameters and the buffers. A sum is the quickest look, but may overflow by itself."""
-    named = {name: each for name, each in chain(module.named_parameters(), module.named_buffers()) if has_values(each)}
+    """Of the parameters and the buffers that are saved. A sum is the quickest look, but may overflow by itself."""
+    saved = module.state_dict(keep_vars=True).items()
+    named = {name: each for name, each in saved if isinstance(each, Tensor) and has_values(each)}
     sums = {name: _total(each) for name, each in named.items() if each.is_floating_point() and each.element_size() > 1}
-    return [name for name, total in sums.items() if not total.isfinite() and not dense(named[name]).isfinite().all()]
+    suspects = [name for name, total in read(sums).items() if not math.isfinite(total)]
+    return [name for name in suspects if _is_broken(name, named[name])]
+
+
+def _is_broken(name: str, tensor: Tensor) -> bool:
+    """A buffer may be infinite by design, as a mask or a best score is, unless it holds running statistics."""
+    may_be_infinite = not isinstance(tensor, nn.Parameter) and "running_" not in name
+    return bool(dense(tensor).isnan().any() if may_be_infinite else not dense(tensor).isfinite().all())

@@ -58,6 +58,8 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     if fits and checkpointer:
         checkpointer.note_horizon(trainer, restorer.horizon)
     strategy.setup_precision_plugin()
+    if fits and checkpointer:
+        trainer.fit_loop.history.before_opening_hooks()
 
     yield  # Lightning calls `on_fit_start`, and then restores the optimizers, the schedulers and the loops' counters.
 

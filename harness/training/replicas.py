@@ -43,6 +43,11 @@ class Replicas:
         if self._steps in _EARLY_STEPS or self._steps % _INTERVAL == 0:
             self.check(module, step)
 
+    def within_step(self, module: nn.Module, step: int) -> None:
+        """Sharded weights are whole only here. A first step is where a layer initialises itself from its batch."""
+        if not self._steps:
+            self.check(module, step)
+
     def check(self, module: nn.Module, step: int) -> None:
         if not self.checks:
             return

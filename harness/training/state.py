@@ -19,6 +19,8 @@ class History(TypedDict):
     ordered: dict[str, Any]
     """Those of the loaders, as the epoch's order was about to be drawn."""
     now: Any
+    opening: Any
+    """The numbers and tensors that the hooks at the start of the first run had set, as an `Opening`."""
 
 
 class Horizon(TypedDict):
@@ -27,6 +29,8 @@ class Horizon(TypedDict):
     limits: dict[str, int | None]
     schedulers: dict[str, str]
     """The numbers in the schedulers' state, as they were built."""
+    optimizers: NotRequired[list[dict[str, str]]]
+    """Each one's class and settings, as it was built."""
     readers: list[str]
     """The user's lines that have read a limit."""
 

@@ -119,7 +119,7 @@ def test_a_fault_ends_the_job_and_is_named(tmp_path, how, fault, settings, words
 def test_a_rank_whose_script_ends_early_is_named(tmp_path, how, rank):
     statuses, output = start(tmp_path, how, leaves=rank, pipeline={"output_dir": "run"})
     assert any(statuses), output
-    assert f"rank {rank} reached the end of its script while others waited for it" in output
+    assert f"rank {rank} reached the end of its script, or raised in it, while others waited" in output
 
 
 def test_an_exception_on_all_ranks_is_the_scripts_to_handle(tmp_path, one_process):

@@ -90,6 +90,7 @@ class Checkpointer(Saves):
         if earlier is not None:
             limits.check(earlier, self._horizon)
             self._horizon["schedulers"] = earlier["schedulers"]  # these are the ones that are restored
+            self._horizon["optimizers"] = earlier.get("optimizers", self._horizon["optimizers"])
 
     def between_steps(self, trainer: StageTrainer) -> None:
         self._drop_reserve()

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from harness.distributed.group import Group
 from harness.training import tensors
+from harness.training.fingerprints import fingerprints
 from harness.training.state import Samples
 
 _CHUNK = 2**22
@@ -106,9 +107,9 @@ class Frozen:
 
 
 def _checksum(parameter: Tensor) -> list[int]:
-    """The sum of the bit patterns, and of their squares, since steps of one unit up and down cancel in the first."""
+    """A fingerprint, and the sum of the bit patterns' squares, since steps of one unit up and down may cancel."""
     data = tensors.local(parameter.detach()).flatten().contiguous()
-    sums = torch.zeros(2, dtype=torch.int64, device=data.device)
+    squares = torch.zeros((), dtype=torch.int64, device=data.device)
     for chunk in data.view(torch.int16 if data.element_size() > 1 else torch.int8).split(2**22):
-        sums += torch.stack([chunk.sum(), chunk.int().square().sum()])
-    return sums.tolist()
+        squares += chunk.int().square().sum()
+    return [int(squares), *fingerprints({"": data}).values()]

@@ -28,7 +28,19 @@ def describe(trainer: StageTrainer) -> Horizon:
     sizes: dict[str, str] = {}
     for config in trainer.lr_scheduler_configs:
         _collect(config.scheduler.state_dict(), type(config.scheduler).__name__, sizes)
-    return Horizon(limits=of(trainer), schedulers=sizes, readers=[])
+    return Horizon(
+        limits=of(trainer), schedulers=sizes, optimizers=list(map(_settings, trainer.optimizers)), readers=[]
+    )
+
+
+def _settings(optimizer: Any) -> dict[str, str]:
+    found = {"class": type(optimizer).__name__}
+    for number, group in enumerate(optimizer.param_groups):
+        plain = {key: value for key, value in group.items() if isinstance(value, float | tuple)}
+        if "initial_lr" in plain:  # a scheduler has already made its first step
+            plain["lr"] = plain.pop("initial_lr")
+        found |= {f"{key} of group {number}" if number else key: repr(value) for key, value in plain.items()}
+    return found
 
 
 def _collect(value: Any, path: str, found: dict[str, str]) -> None:
@@ -46,6 +58,13 @@ def check(before: Horizon, now: Horizon) -> None:
     """Refuse a higher limit that a restored scheduler would not know of, and warn of what else has followed the old."""
     old, new = before["limits"], now["limits"]
     changed = [name for name in new if old[name] != new[name]]
+    for first, built in zip(before.get("optimizers", ()), now["optimizers"], strict=False):
+        if key := next((key for key in first if built.get(key, first[key]) != first[key]), None):
+            log.warning(
+                "The optimizer's %s was %s when this run began and is %s now, but it continues with the checkpoint's "
+                "settings. To use the new ones, start a new run from these weights.",
+                *(key, first[key], built[key]),
+            )
     sizes = before["schedulers"].items()
     resized = sorted((path, size) for path, size in sizes if now["schedulers"].get(path, size) != size)
     if resized:

@@ -8,9 +8,9 @@ from inspect import isgeneratorfunction
 from lightning.fabric.utilities.data import sized_len
 
 from harness.distributed.group import Group
-from harness.training.attributes import mark
 from harness.training.data.loader import EpochStart, set_epoch
 from harness.training.data.order import Batches, agree, is_stock, order
+from harness.training.plain import mark
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import BatchSampler, DataLoader
 
-from harness.compat.loaders import changed_settings, copy_with, stop_workers
+from harness.compat.loaders import changed_settings, copy_with, pass_on, stop_workers
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.hookspecs import Share
@@ -22,6 +22,7 @@ from harness.training.data.passes import Passes
 from harness.training.data.samplers import Single, SizedIterable, UnsizedIterable, batch_sampler_of, shards_itself
 
 _MOST_BATCHES_TO_COUNT = 200_000
+_ENDED = object()
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +136,7 @@ class ShardedLoader(Loader):
         # Workers get their seeds from this, and a `worker_init_fn` may seed a generator of its own from theirs.
         self._inner.generator.manual_seed(self.seed(position, "workers", self.dp.rank, self._skip, passes=self._passes))
         got = self._skip
-        for data in self._inner:
+        for data in self._load():
             if not self._requested:
                 raise PipelineError(
                     f"{type(self.original).__name__} yields batches that its batch sampler was not asked for, so they "
@@ -150,6 +151,26 @@ class ShardedLoader(Loader):
             causes = "look for a `StopIteration` in the dataset or in `collate_fn`, and for batches that it leaves out"
             raise self.ended_short(got, length, causes)
         self._passes, self._skip = self._passes + 1, 0
+
+    def _load(self) -> Iterator[Any]:
+        """The batches of the copy. A subclass's own attributes are kept as if there were only one loader."""
+        if type(self.original) is DataLoader:
+            yield from self._inner
+            return
+        batches: Iterator[Any] | None = None
+        while True:
+            if self._view is not None:
+                vars(self.original).update(changed_settings(self._view, self._viewed))
+            pass_on(self.original, self._inner)
+            batches = iter(self._inner) if batches is None else batches
+            data = next(batches, _ENDED)
+            pass_on(self._inner, self.original)
+            if self._view is not None:
+                pass_on(self._inner, self._view)
+                self._viewed = dict(vars(self._view))
+            if data is _ENDED:
+                return
+            yield data
 
     def _choose_pass(self, position: EpochStart) -> int | None:
         """Returns its length. In a resumed epoch, a short loader may have gone round already."""

@@ -166,7 +166,7 @@ class StageData:
     def _why_restart(self, loaders: Sequence[Loader], before: DataPosition) -> str | None:
         sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
         if not all(loader in sharded or loader.has_state for loader in loaders):
-            return "an IterableDataset cannot be resumed in the middle, unless its loader has a `state_dict`"
+            return "an IterableDataset, or a loader of a kind of its own, needs a `state_dict` to resume in the middle"
         if change := self._change_of_length(before):
             return change
         new = self._shape["batch_sizes"]

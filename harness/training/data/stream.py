@@ -1,21 +1,27 @@
 """A loader without indices, such as one over an `IterableDataset`. It is passed through, and shards itself."""
 
+import logging
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.training.context import Batch, Context
 from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart, count_samples, set_epoch
-from harness.training.seeding import reseed
+from harness.training.fingerprints import fingerprints
+from harness.training.seeding import derive, reseed
 
 _DRY = object()
 _CAUSES = "have its `__len__` count what one replica gets, with its workers and `drop_last`, or remove `__len__`"
+
+log = logging.getLogger(__name__)
 
 
 class StreamLoader(Loader):
@@ -29,7 +35,7 @@ class StreamLoader(Loader):
         self._inner = original
         if isinstance(original, DataLoader):
             original.worker_init_fn = WorkerStart(original.worker_init_fn)
-        self._resumes = False
+        self._resumes = self._compared = False
 
     def close(self) -> Any:
         if isinstance(start := getattr(self.original, "worker_init_fn", None), WorkerStart):
@@ -66,6 +72,8 @@ class StreamLoader(Loader):
                 if self._length is not None and number < self._length and not resumes:
                     raise self.ended_short(number, self._length, _CAUSES)
                 return
+            if not self._compared and self.dp.size > 1:
+                self._warn_if_unsharded(data)
             if data is not _DRY:
                 last = data
             if last is _DRY:
@@ -80,6 +88,20 @@ class StreamLoader(Loader):
             batch = Batch(range(count_samples(last, 1)), sizes[self.dp.rank or 0], start, total, scale)
             place += sum(sizes)
             yield self.queue(QueuedBatch(batch, data is _DRY, indexed=False), last)
+
+    def _warn_if_unsharded(self, data: Any) -> None:
+        """Compare the replicas' first batches. Collective."""
+        self._compared = True
+        found: list[Any] = []
+        apply_to_collection(data, (Tensor, str, int, float), lambda each: found.append(each) or each, allow_frozen=True)
+        arrays = {str(number): each for number, each in enumerate(found) if isinstance(each, Tensor)}
+        digest = derive(*fingerprints(arrays).values(), *(each for each in found if not isinstance(each, Tensor)))
+        if len(set(self.dp.all_gather_object(digest))) == 1 and found:
+            log.warning(
+                "All %d replicas got the same first batch from the %s loader, which has no indices for harness to "
+                "shard. Have it take every `trainer.world_size`-th sample, starting at `trainer.global_rank`.",
+                *(self.dp.size, self.loop),
+            )
 
     def _sizes(self, mine: int) -> list[int]:
         """Each replica's batch size: the least among its sequence peers, so that all ranks decide alike."""

@@ -1,5 +1,6 @@
 """Subclasses of `DataLoader` that iterate in a way of their own."""
 
+import copy
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -43,7 +44,8 @@ def follows_its_sampler(loader: DataLoader[Any]) -> bool:
                 asked.append(batch)
                 yield batch
 
-    changes = {"batch_sampler": Asking([indices] * _TRIED_BATCHES), "generator": torch.Generator()}
+    changes: dict[str, Any] = {"batch_sampler": Asking([indices] * _TRIED_BATCHES), "generator": torch.Generator()}
+    changes["dataset"] = copy.copy(loader.dataset)  # `__iter__` may move it on to the next epoch
     trial = copy_with(loader, **changes, persistent_workers=False, num_workers=min(loader.num_workers, 1))
     with keeping_generators(torch.device("cpu")):
         yielded = sum(1 for _ in islice(trial, _TRIED_BATCHES + 1))

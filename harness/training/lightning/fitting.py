@@ -217,12 +217,10 @@ class FitLoop(_FitLoop):
             return self._before_ending
         batches = self.epoch_loop.batch_progress.current.completed if self._mid_epoch else 0
         results = self.epoch_loop._results
-        own = RankState(history=self.history.state())
+        running = RankState(metrics=metrics.snapshot(self.trainer.torchmetrics))  # some are never reset
         if self._mid_epoch:
-            states = metrics.snapshot(self.trainer.torchmetrics)
-            own |= move_data_to_device(
-                RankState(tallies=results.tallies(), entries=results.entries(), metrics=states), "cpu"
-            )
+            running |= RankState(tallies=results.tallies(), entries=results.entries())
+        own = RankState(history=self.history.state()) | move_data_to_device(running, "cpu")
         return LoopState(
             loop=self.state_dict(),
             position=self.trainer.stage_data.position(batches),
@@ -306,6 +304,8 @@ class FitLoop(_FitLoop):
             trainer.stage_data.catch_up(self.loaders, EpochStart(trainer.current_epoch), mode_of(self._combined_loader))
             self.history.restore()
             self.history.warn_of_losses()
+        if not self._mid_epoch:
+            metrics.restore(trainer.torchmetrics, self.resumed.get("own", {}).get("metrics", {}))
         if self.saved_optimizers is not None:
             optimizers.restore_gradients(trainer.lightning_module, self.saved_optimizers)
             self.saved_optimizers = None

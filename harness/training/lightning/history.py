@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ProgressBar
 
-from harness.training.attributes import Attributes, Changes
+from harness.training.attributes import Attributes, Changes, Opening
 from harness.training.data.sharded import ShardedLoader
+from harness.training.data.subclasses import overrides_iteration
+from harness.training.plain import Stored, mark
 from harness.training.runtime import Saves
 from harness.training.state import History
 
@@ -27,9 +30,8 @@ def without_own_generators(history: History) -> History:
         return {path: each for path, each in values.items() if each[0] != "generator" or "sampler." in path}
 
     now = Changes(values=shared(history["now"]["values"]), lost=history["now"]["lost"])
-    return History(
-        built_in=history["built_in"], built=shared(history["built"]), ordered=shared(history["ordered"]), now=now
-    )
+    changed = {"built": shared(history["built"]), "ordered": shared(history["ordered"]), "now": now}
+    return history | changed  # type: ignore[return-value]
 
 
 class HistoryKeeper:
@@ -44,12 +46,17 @@ class HistoryKeeper:
         self.saved: History | None = None
         """Of the checkpoint, until its epoch has begun."""
         self._started = False
-        self._built: tuple[int, dict[str, tuple[str, object]]] = (0, {})
-        self._ordered: dict[str, tuple[str, object]] = {}
+        self._built: tuple[int, dict[str, Stored]] = (0, {})
+        self._ordered: dict[str, Stored] = {}
+        self._before_hooks: Attributes | None = None
+        self._opening: tuple[list[object], Opening] = ([], {})
+        self._inexact: list[str] = []
 
     def state(self) -> History:
         now = self.attributes.changes() if self._started else Changes(values={}, lost=[])
-        return History(built_in=self._built[0], built=self._built[1], ordered=self._ordered, now=now)
+        return History(
+            built_in=self._built[0], built=self._built[1], ordered=self._ordered, now=now, opening=self._opening
+        )
 
     def before_rebuilding_loaders(self, saved: History) -> None:
         self._built = saved["built_in"], saved["built"]
@@ -69,8 +76,29 @@ class HistoryKeeper:
             yield
         self.attributes.note_changes()  # a resume skips the first build if there was a later one, so its changes count
 
+    def before_opening_hooks(self) -> None:
+        self._before_hooks = Attributes(self._roots)
+        self._before_hooks.start()
+
+    def _take_up_opening(self, before_hooks: Attributes) -> None:
+        """A resume calls the opening hooks again, and they measure a later state: an anchor for the weights, say."""
+        trainer = self._trainer
+        measured = self.attributes.measured(before_hooks)
+        measured = {path: each for path, each in measured.items() if not path.startswith(("optimizer", "trainer"))}
+        sizes: list[object] = [trainer.world.size, trainer.max_steps, trainer.max_epochs, trainer.num_training_batches]
+        self._opening = self.saved["opening"] if self.saved else (sizes, measured)
+        first_sizes, first = self._opening
+        other = {path: first[path][1] for path in first.keys() & measured.keys() if first[path][0] != measured[path][0]}
+        # Under other sizes or limits, the new value may be the right one.
+        same = {path: each for path, each in other.items() if each and (sizes == first_sizes or each[0] == "clock")}
+        self.attributes.restore(same, trainer.world.device, keep_saving=False)
+        self._inexact = sorted(other.keys() - same.keys())
+
     def start(self) -> None:
         """Called after `on_train_start`, which a resumed run calls too."""
+        if self._before_hooks is not None:
+            self._take_up_opening(self._before_hooks)
+            self._before_hooks = None
         self.attributes.start()
         self._started = True
 
@@ -79,6 +107,11 @@ class HistoryKeeper:
             self.attributes.restore(self.saved["now"]["values"], self._trainer.world.device)
 
     def warn_of_losses(self) -> None:
+        if self._inexact:
+            log.warning(
+                "This resume may not be exact: the hooks at the start of training gave %s another value than at first.",
+                ", ".join(self._inexact[:3]),
+            )
         lost = self.saved["now"]["lost"] if self.saved else []
         if lost := [path for path in lost if not self.attributes.is_left_to_the_user(path)]:
             log.warning(
@@ -93,12 +126,24 @@ class HistoryKeeper:
         """Around the drawing of an epoch's order, which is done `again` for an epoch that is resumed in the middle."""
         if again and self.saved is not None:
             self.attributes.restore(self.saved["ordered"], self._trainer.world.device)
+            self._warn_of_own_iteration(self.saved)
         if self._started:
             self._ordered = self.attributes.changes(under=_LOADERS)["values"]
         yield
         if again:
             self.restore()
         self.saved = None
+
+    def _warn_of_own_iteration(self, saved: History) -> None:
+        if not any(overrides_iteration(each.original) for each in self._trainer.fit_loop.loaders):
+            return
+        now = {path: each for path, each in saved["now"]["values"].items() if path.startswith(_LOADERS)}
+        if moved := next((path for path in now if mark(now[path]) != mark(saved["ordered"].get(path))), None):
+            log.warning(
+                "This resume may not be exact: %s changed within the epoch, and the loader's own `__iter__` now runs a "
+                "second time for that epoch. Make such changes in `on_train_epoch_start`.",
+                moved,
+            )
 
     def _roots(self) -> dict[str, object]:
         trainer = self._trainer
@@ -115,7 +160,6 @@ class HistoryKeeper:
         return roots
 
     def _is_users(self, callback: Callback) -> bool:
-        """Lightning's callbacks and the plugins' save their state themselves, and so do subclasses of Lightning's."""
-        bases = [cls for cls in type(callback).__mro__ if cls is not Callback]
-        known = any(cls.__module__.startswith(("lightning.", "harness.")) for cls in bases)
+        """Lightning's callbacks and the plugins' save their state themselves, and a progress bar's is of no account."""
+        known = type(callback).__module__.startswith(("lightning.", "harness.")) or isinstance(callback, ProgressBar)
         return not known and callback not in self._trainer.starter.callbacks

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from subprocess import Popen
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ from harness.compat.collectives import average_gradients_on_gloo, broadcast_coal
 from harness.compat.ddp import SteadyDDP, exempt_from_ddp, replicated_state
 from harness.distributed.world import World
 from harness.errors import PipelineError
-from harness.training import fsdp, tensors
+from harness.training import replaced, tensors
 from harness.training.gradients import ShardedSteps
 from harness.training.lightning.launchers import ScriptLauncher, SpawnLauncher
 from harness.training.lightning.strategy import StageStrategy
@@ -35,6 +36,7 @@ _REENTRANT = (
     "Reentrant activation checkpointing does this while DDP searches for unused parameters. Give the checkpoint "
     "`use_reentrant=False`, or set `strategy: ddp_find_unused_parameters_false`."
 )
+_SIGNS_OF_MIXING = ("Tensor and DTensor", "is not allocated yet", "not have been used in the graph")
 _MIXED = (
     "A parameter was used while it was sharded. Those of a class in `mesh.wrap` are whole only within its `forward`; "
     "in hooks and with manual optimization, others are whole only within a call of a submodule. Call that submodule, "
@@ -184,7 +186,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
-        fsdp.replace_whole_parameters(self._module, self.optimizers)
+        replaced.update(self.optimizers)
         if self._model_averaging_period is not None:
             self._enable_model_averaging()
             self.runtime.replicas.checks = False  # they are meant to differ between two averagings
@@ -244,7 +246,10 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         return super().backward(closure_loss, *args, **kwargs)
 
     def _around_step(self, *, training: bool) -> AbstractContextManager[None]:
-        return self._steps.step(training=training) if self._steps else nullcontext()
+        if self._steps is None:
+            return nullcontext()
+        compare = partial(self.runtime.replicas.within_step, self._module, self._module.global_step)
+        return self._steps.step(compare, training=training)
 
     def _around_backward(self) -> AbstractContextManager[None]:
         return self._steps.backward(self.runtime.non_finite.note_gradient) if self._steps else nullcontext()
@@ -319,7 +324,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             super().on_exception(exception)
         elif isinstance(self.model, SteadyDDP) and "ready only once" in str(exception):
             exception.add_note(_REENTRANT)
-        if self.sharded and any(words in str(exception) for words in ("Tensor and DTensor", "is not allocated yet")):
+        if self.sharded and any(words in str(exception) for words in _SIGNS_OF_MIXING):
             exception.add_note(_MIXED)
 
     def teardown(self) -> None:
