@@ -41,9 +41,9 @@ class Trainer(StageTrainer):
                 callback.dirpath = os.path.realpath(f"{output_dir}/fit/checkpoints")
         # LightningCLI refuses to write its config where one is, which would end every start but the first.
         cli = sys.modules.get("lightning.pytorch.cli")
-        for callback in self.callbacks if output_dir and cli else ():  # type: ignore[attr-defined]
-            if cli and isinstance(callback, cli.SaveConfigCallback):
-                callback.overwrite = True
+        for each in self.callbacks if output_dir else ():
+            if cli and isinstance(each, cli.SaveConfigCallback):
+                each.overwrite = True
 
 
 def _declare_lightnings_arguments() -> None:

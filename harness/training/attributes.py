@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from harness.training.holders import STATE, STRUCTURE, Slot, Walk
-from harness.training.plain import Same, Stored, decode, encode, is_measured, mark
+from harness.training.plain import Same, Stored, decode, encode, is_measured, is_timestamp, mark
 from harness.training.seeding import GENERATORS, derive
 
 _MISSING = object()
@@ -49,7 +49,7 @@ class Attributes:
         slots = self._slots()
         self._marks = {path: mark(slot.value) for path, slot in slots.items()}
         self._objects = {path: slot.value for path, slot in slots.items()}
-        self._holders = {_parent(path): slot.holder for path, slot in slots.items()}
+        self._note_holders()
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -69,13 +69,14 @@ class Attributes:
             if is_new or (before.get(path) != Same(slot.value) and encode(slot.value) is None):
                 self._marks[path], self._objects[path] = mark(slot.value), slot.value
                 self._changed.discard(path)
-        self._holders = {_parent(path): slot.holder for path, slot in slots.items()}
+        self._note_holders()
 
     def note_changes(self, under: str = "") -> dict[str, Slot]:
         """An attribute that has changed once is saved from then on. Returns all attributes that were looked at."""
         slots = {path: slot for path, slot in self._slots(under).items() if path not in self._loaded}
-        # A generator is saved even if it has not moved, since it may not have been seeded.
+        # These are saved even if they have not moved, since another process would start with others.
         self._changed |= {path for path, slot in slots.items() if isinstance(slot.value, GENERATORS)}
+        self._changed |= {path for path, slot in slots.items() if is_timestamp(slot.value)}
         self._changed |= {path for path, slot in slots.items() if self._differs(path, slot)}
         return slots
 
@@ -103,7 +104,7 @@ class Attributes:
         return {
             path: (derive(repr(mark(slot.value))), earlier._encode(path, slot))
             for path, slot in changed.items()
-            if is_measured(slot.value)
+            if is_measured(slot.value) and not is_timestamp(slot.value)
         }
 
     def restore(self, values: Mapping[str, Stored], device: torch.device, *, keep_saving: bool = True) -> None:
@@ -117,6 +118,10 @@ class Attributes:
 
     def is_left_to_the_user(self, path: str) -> bool:
         return path in self._loaded
+
+    def _note_holders(self) -> None:
+        """Those without attributes too, which may have started from defaults of their class."""
+        self._holders = {path: holder for path, holder, _ in Walk(self._roots()).holders("")}
 
     def _encode(self, path: str, slot: Slot) -> Stored | None:
         return encode(slot.value, in_place=self._objects.get(path, _MISSING) is slot.value)

@@ -4,7 +4,6 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from functools import cache
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -131,7 +130,7 @@ def _attributes(holder: Any) -> dict[str, Any]:
         found = {name: value for name, value in found.items() if name[0] != "_" and isinstance(value, SCALARS)}
     managed = _OF_LIGHTNING if isinstance(holder, LightningModule | LightningDataModule | Callback) else set()
     if isinstance(holder, Callback):
-        managed = managed | _used_by_lightning(type(holder))
+        managed = managed | _used_by_lightning(holder)
     return {
         name: value
         for name, value in found.items()
@@ -141,9 +140,10 @@ def _attributes(holder: Any) -> dict[str, Any]:
     }
 
 
-@cache
-def _used_by_lightning(cls: type) -> set[str]:
+def _used_by_lightning(callback: Callback) -> set[str]:
     """The attributes that a callback's base classes from Lightning use. They save those themselves."""
-    bases = [each for each in cls.__mro__ if each.__module__.startswith("lightning.") and each is not Callback]
+    bases = [
+        each for each in type(callback).__mro__ if each.__module__.startswith("lightning.") and each is not Callback
+    ]
     methods = [each for base in bases for each in vars(base).values() if isinstance(each, FunctionType)]
     return {name for method in methods for name in method.__code__.co_names}

@@ -30,7 +30,7 @@ _BYTES_AN_ITEM, _MARKED_ITEMS, _MARKED_ELEMENTS, _DEEPEST = 64, 256, 4096, 5
 _SEQUENCES, _MAPPINGS = (list, tuple, set, deque), (dict, OrderedDict, Counter, defaultdict)
 _ON_DEVICE = "a tensor on the device"
 _IMPORTED_AT = time.time()
-_A_MONTH = 30 * 86_400
+_restored_timestamps: set[float] = set()
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,11 @@ def is_measured(value: Any) -> bool:
     return any(type(each) is not nn.Parameter for each in found)
 
 
+def is_timestamp(value: Any) -> bool:
+    """Whether `time.time()` has given it to this process, or to one that this has resumed."""
+    return type(value) is float and (_IMPORTED_AT <= value <= time.time() or value in _restored_timestamps)
+
+
 def _is_readable(value: Tensor) -> bool:
     """A view of a parameter that FSDP2 has freed has a shape, but no memory."""
     if type(value) not in (Tensor, nn.Parameter) and type(tensors.local(value)) is not Tensor:
@@ -103,7 +108,7 @@ def encode(value: Any, *, in_place: bool = False) -> Stored | None:
     """A copy on the host that loads without unpickling any class."""
     if isinstance(value, GENERATORS):
         return None if isinstance(value, random.SystemRandom) else ("generator", _generator_state(value))
-    if type(value) is float and _IMPORTED_AT - _A_MONTH < value <= time.time():
+    if is_timestamp(value):
         return "clock", time.time() - value
     room = _MOST_BYTES
 
@@ -138,9 +143,11 @@ def decode(stored: Stored, current: Any, device: torch.device) -> Any:
     """The value for an attribute that holds `current`. That is `current` itself if it could take the contents."""
     kind, value = stored
     if kind == "generator":
-        return _restored_generator(current, *value, device)
+        return _restored_generator(current, value[0], value[1], device)
     if kind == "clock":  # the time for which the run was stopped does not count
-        return time.time() - value
+        timestamp = time.time() - value
+        _restored_timestamps.add(timestamp)
+        return timestamp
     value = copy.deepcopy(value)  # a resume puts the same values in place more than once
     value = tensors.replace(value, lambda _, each: each[1].to(device), _is_on_device)
     if isinstance(current, deque) and isinstance(value, list):

@@ -205,6 +205,44 @@ def test_a_second_fit_is_a_stage_of_its_own_and_the_whole_script_resumes():
     assert_same(script(None), script("whole"))
 
 
+def test_a_second_fit_starts_again_once_the_first_has_moved_on(said):
+    def script(folder, first):
+        (model, data), twice = noisy(), trainer(folder, max_steps=first)
+        twice.fit(model, data)
+        twice.fit_loop.epoch_loop.max_steps = 11
+        twice.fit(model, data)
+        return model
+
+    script("run", 4)
+    assert_same(script("run", 6), script("whole", 6))
+    assert "The `fit` before fit-2 has changed" in "".join(said)
+
+
+def test_calling_fit_again_after_an_exception_continues_the_same_stage(tmp_path):
+    (model, data), retrying = noisy(), trainer("run", callbacks=[Strike(5, crash)])
+    with pytest.raises(ZeroDivisionError):
+        retrying.fit(model, data)
+    retrying.fit(model, data)
+    trainer("whole").fit(*(whole := noisy()))
+    assert_same(model, whole[0])
+    assert not (tmp_path / "run/fit-2").exists()
+
+
+def test_folds_that_share_a_folder_are_told_that_nothing_was_trained(said):
+    trainer("run").fit(*noisy())
+    assert not said
+    trainer("run").fit(*noisy())
+    assert said[-1].startswith("Nothing was trained")
+
+
+def test_an_optimizer_setting_that_the_checkpoint_overrules_is_named(said):
+    for steps, rate in ((2, 0.1), (4, 0.5)):
+        model, data = noisy()
+        model.configure_optimizers = lambda model=model, rate=rate: torch.optim.SGD(model.parameters(), rate)
+        trainer("run", max_steps=steps).fit(model, data)
+    assert "lr was 0.1 when this run began and is 0.5 now" in "".join(said)
+
+
 def test_best_and_last_are_those_of_the_unbroken_run():
     def script(folder, *callbacks):
         (model, data), best = noisy(), ModelCheckpoint(monitor="val_loss", mode="max")
@@ -344,6 +382,14 @@ def test_lightning_cli_takes_the_class_and_its_pipeline(tmp_path, monkeypatch):
     assert cli.trainer.global_step == 3
     saved = (tmp_path / "run/lightning_logs/version_1/config.yaml").as_posix()
     assert LightningCLI(Net, Data, trainer_class=harness.Trainer, args=["fit", "-c", saved]).trainer.ckpt_path
+
+
+def test_lightning_cli_continues_without_a_logger_to_give_its_config_a_new_folder(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["cli.py"])
+    for steps in (2, 4):
+        arguments = [f"--trainer.max_steps={steps}", "--trainer.logger=false", '--trainer.pipeline={"output_dir": "a"}']
+        cli = LightningCLI(Net, Data, trainer_class=harness.Trainer, args=["fit", *arguments])
+    assert (cli.trainer.global_step, bool(cli.trainer.ckpt_path)) == (4, True)
 
 
 @pytest.mark.parametrize("saving", [{"every_n_train_steps": 3}, {"save_on_train_epoch_end": False}, {}])

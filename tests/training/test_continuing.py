@@ -1,9 +1,11 @@
 """A run that goes on with a higher limit or with other data ends as one run would, or says why it cannot."""
 
+import time
+
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, ModelPruning
+from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, LambdaCallback, ModelPruning
 from torch.utils.data import DataLoader
 
 import harness
@@ -105,6 +107,20 @@ def test_a_change_that_cannot_be_saved_is_named_and_its_flag_is_not_restored_wit
     fit(tmp_path, SwitchesLoss, max_steps=2)
     assert fit(tmp_path, SwitchesLoss, max_steps=4).transform is torch.square
     assert "may not be exact: module.transform changed in training" in "".join(said)
+
+
+class Timed(Net):
+    def on_train_start(self):
+        self.began = time.time()
+
+
+def test_a_timestamp_does_not_count_the_time_for_which_the_run_was_stopped(tmp_path, monkeypatch):
+    clock = [time.time()]
+    monkeypatch.setattr(time, "time", lambda: clock[0])
+    later = LambdaCallback(on_train_batch_end=lambda *_: clock.append(clock.pop() + 10))
+    fit(tmp_path, Timed, max_steps=2, callbacks=[later])
+    clock[0] += 1000
+    assert fit(tmp_path, Timed, max_steps=4, callbacks=[later]).began == pytest.approx(clock[0] - 40, abs=1e-3, rel=0)
 
 
 def test_pruning_is_said_not_to_resume(tmp_path, said):

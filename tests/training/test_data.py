@@ -137,6 +137,22 @@ def test_streams_end_together_and_restart_their_epoch(tmp_path):
     assert read_metrics(tmp_path / "run/fit")[-1]["count"] == 6 + 9
 
 
+class Unsharded(IterableDataset):
+    def __iter__(self):
+        return (Points(8)[index] for index in range(8))
+
+
+class SameStreams(Data):
+    def train_dataloader(self):
+        return DataLoader(Unsharded(), 2)
+
+
+@pytest.mark.parametrize(("data", "warnings"), [(SameStreams, 1), (Streams, 0)])
+def test_replicas_that_read_the_same_stream_are_told(tmp_path, data, warnings):
+    output = run_ok(pipeline(tmp_path, data=target(data), trainer={"max_epochs": 2}))
+    assert output.count("All 2 replicas got the same first batch from the") == warnings
+
+
 class Several(Data):
     def __init__(self, mode: str):
         super().__init__()

@@ -10,6 +10,7 @@ from torch import nn
 import harness
 from harness.testing import load_weights
 from harness.training.checkpoints.folder import listed
+from harness.training.fingerprints import fingerprints
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, target
 
@@ -150,6 +151,19 @@ class Repairs(Poisoned):
 
 def test_a_module_that_drops_such_gradients_itself_goes_on():
     assert fit(Repairs([4], "gradient")).global_step == 12
+
+
+def test_a_module_that_drops_the_step_of_such_a_loss_itself_goes_on():
+    module = Repairs([4])
+    module.net[0] = nn.Identity()  # or the running statistics would keep the NaN
+    assert fit(module).global_step == 12
+
+
+def test_a_fingerprint_notices_values_that_change_places():
+    weight = torch.arange(6000.0).view(60, 100)
+    found = fingerprints({"": weight, "rolled": weight.roll(1, 0), "swapped": weight.flip(1), "same": weight.clone()})
+    assert found[""] == found["same"]
+    assert len(set(found.values())) == 3
 
 
 class Overwrites(Callback):

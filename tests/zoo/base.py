@@ -35,7 +35,7 @@ class Style(LightningModule):
     per_sample = True
     """Whether its loss is a mean over samples, so that two replicas must equal one process."""
     shards = True
-    """False for an optimizer that splits its work over the ranks by itself."""
+    """False if it needs whole weights outside of a step, or its optimizer splits the work over the ranks."""
     wrap = None
     """`mesh.wrap`."""
     arguments = None

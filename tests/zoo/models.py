@@ -381,6 +381,36 @@ class MarkedParameters(Style):
         return self.optimizer([*groups, {"params": self.slow, "lr": 0.01}])
 
 
+class EditsRows(Style):
+    """Hooks that write to parts of weights, as for a padding token."""
+
+    def on_fit_start(self):
+        if self.trainer.ckpt_path is None:
+            nn.init.normal_(self.net[0].weight, generator=torch.Generator().manual_seed(0))
+            nn.init.ones_(self.net[0].bias.data[2:7])
+
+    def on_train_batch_end(self, *_):
+        with torch.no_grad():
+            self.net[0].weight[5] = 0.0
+            self.net[0].weight.data[:, 1].mul_(0.5)
+
+
+class EarlyList(Style):
+    """A list of parameters from before they were sharded."""
+
+    def build(self):
+        self.net = mlp()
+        self.penalised = [self.net[0].weight]
+
+    def training_step(self, batch):
+        return self.loss(batch) + sum(each.abs().sum() for each in self.penalised) / 10
+
+
+class MaskedGradients(Style):
+    def on_train_start(self):
+        self.net[0].weight.register_hook(lambda gradient: gradient * (torch.arange(8)[:, None] % 2))
+
+
 class Compiled(Style):
     def setup(self, stage):
         self.net = torch.compile(self.net, backend="eager")

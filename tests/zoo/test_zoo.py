@@ -11,7 +11,7 @@ import torch
 import harness
 from harness.training.tensors import gathered, plain_keys
 from tests.support import free_port
-from tests.zoo import habits, models  # noqa: F401 - they fill the zoo
+from tests.zoo import habits, memories, models  # noqa: F401 - they fill the zoo
 from tests.zoo.base import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -20,7 +20,7 @@ STOPS = (2, 4, 7, 9)
 """Batches after which a run is stopped: in the middle of each epoch, and before the first one's validation."""
 DEEP_IN_FSDP2 = {
     *("TiedLanguageModel", "AngularMargin", "MixtureOfExpertsInBlocks", "MomentumContrast", "ForcedWeightNorm"),
-    *("Variational", "MixedTypes", "ShardsItsTeacher", "GradientPenalty"),
+    *("Variational", "MixedTypes", "ShardsItsTeacher", "GradientPenalty", "EditsRows", "EarlyList", "MaskedGradients"),
 }
 """Those that rely most on torch's private names, and so run on the oldest torch too."""
 

@@ -93,7 +93,12 @@ class StreamLoader(Loader):
         """Compare the replicas' first batches. Collective."""
         self._compared = True
         found: list[Any] = []
-        apply_to_collection(data, (Tensor, str, int, float), lambda each: found.append(each) or each, allow_frozen=True)
+
+        def note(value: Any) -> Any:
+            found.append(value)
+            return value  # the batch is built again from these, and its class may check them
+
+        apply_to_collection(data, (Tensor, str, int, float), note, allow_frozen=True)
         arrays = {str(number): each for number, each in enumerate(found) if isinstance(each, Tensor)}
         digest = derive(*fingerprints(arrays).values(), *(each for each in found if not isinstance(each, Tensor)))
         if len(set(self.dp.all_gather_object(digest))) == 1 and found:

@@ -90,7 +90,7 @@ class HistoryKeeper:
         first_sizes, first = self._opening
         other = {path: first[path][1] for path in first.keys() & measured.keys() if first[path][0] != measured[path][0]}
         # Under other sizes or limits, the new value may be the right one.
-        same = {path: each for path, each in other.items() if each and (sizes == first_sizes or each[0] == "clock")}
+        same = {path: each for path, each in other.items() if each and sizes == first_sizes}
         self.attributes.restore(same, trainer.world.device, keep_saving=False)
         self._inexact = sorted(other.keys() - same.keys())
 
