@@ -12,7 +12,6 @@ There are three kinds of parameters afterwards:
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -22,13 +21,12 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from harness.compat.fsdp import Unit, has_hooks
 from harness.errors import PipelineError
 from harness.layout import Layout, Ranks
 from harness.training.context import Context, topology
+from harness.training.replaced import Replaced
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,6 @@ class _Sharded:
 
 _sharded: WeakKeyDictionary[LightningModule, _Sharded] = WeakKeyDictionary()
 """A script's module stays sharded from one stage to the next."""
-_replaced = WeakTensorKeyDictionary()
-"""The sharded parameter for each whole one that something still refers to."""
 
 
 def was_sharded(module: LightningModule, layout: Layout) -> bool:
@@ -96,30 +92,11 @@ def shard(module: LightningModule, context: Context, layout: Layout) -> None:
         fully_shard(unit, mesh=mesh, ignored_params=ignored, **chosen)
         for name, whole in own.items():
             del home[id(whole)]
-            _replaced[whole] = sharded = unit.get_parameter(name)
-            vars(sharded).update(vars(whole))  # marks such as `no_weight_decay`, which optimizers are built by
+            # Optimizers are built by marks such as `no_weight_decay`.
+            vars(unit.get_parameter(name)).update(vars(whole))
+            Replaced.turn(whole, unit, name)
         if unit in held:
             _gather_for_direct_calls(unit, names[unit])
-
-
-@contextmanager
-def noting_replacements(module: nn.Module) -> Iterator[None]:
-    """Around code that may shard parameters by other means."""
-    before = dict(module.named_parameters())
-    yield
-    for name, each in module.named_parameters():
-        if isinstance(each, DTensor) and before.get(name, each) is not each:
-            _replaced[before[name]] = each
-
-
-def replace_whole_parameters(optimizers: Sequence[Optimizer]) -> None:
-    """An optimizer that was built from a list made in the constructor would train tensors that nothing uses."""
-    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
-        group["params"] = [_latest(each) for each in group["params"]]
-
-
-def _latest(parameter: nn.Parameter) -> nn.Parameter:
-    return _latest(_replaced[parameter]) if parameter in _replaced else parameter
 
 
 def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn.Module], set[nn.Module]]:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from harness.compat.modules import writes
 from harness.errors import PipelineError
-from harness.training import empty, fsdp, replicas, seeding, tensors
+from harness.training import empty, fsdp, replaced, replicas, seeding, tensors
 from harness.training.checkpoints import frozen
 from harness.training.checkpoints.checkpointer import Checkpointer
 from harness.training.checkpoints.restorer import Restorer
@@ -36,7 +36,7 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     if topology(context).tensor_peers.size > 1 and module not in _transformed:  # while there are no parts yet
         replicas.take_first_ranks(module, trainer.world)
     constructed = _writes_on_meta(module)
-    with fsdp.noting_replacements(module):
+    with replaced.noted(module):
         transform(module, context)
     constructed = _writes_on_meta(module) | constructed
 
@@ -78,6 +78,8 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     if fits and checkpointer:
         checkpointer.note_horizon(trainer, restorer.horizon)
     strategy.setup_precision_plugin()
+    if fits and checkpointer:
+        trainer.fit_loop.history.before_opening_hooks()
 
     yield  # Lightning calls `on_fit_start`, and then restores the optimizers, the schedulers and the loops' counters.
 

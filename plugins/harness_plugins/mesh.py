@@ -77,10 +77,7 @@ class Mesh:
 
     @harness.hookimpl(trylast=True)
     def harness_shard_modules(self, module: LightningModule) -> list[nn.Module]:
-        if self.wrap is None:
-            blocks = _default_blocks(module)
-        else:
-            blocks = _listed_blocks(module, self.wrap)
+        blocks = _default_blocks(module) if self.wrap is None else _listed_blocks(module, self.wrap)
         chosen = set(blocks)
         # FSDP2 has to shard a module after the modules inside it.
         return [each for each in reversed(list(module.modules())) if each in chosen]

@@ -1,7 +1,7 @@
 """Tensor parallelism: each layer's weights and work, split over the group `tp` in torch's own styles."""
 
 import difflib
-import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -32,8 +32,6 @@ _IN_TRANSFORMERS = {
 }
 """The names that newer versions of transformers have for the same styles."""
 _KEY = "plugins.tensor_parallel.plan"
-
-log = logging.getLogger(__name__)
 
 
 class TensorParallel:
@@ -130,17 +128,18 @@ def _own_styles(module: nn.Module, size: int) -> dict[str, str]:
 
 def _transformers_models(module: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     for name, each in module.named_modules():
-        if (
-            name
-            and hasattr(each, "config")
-            and (plan := getattr(type(each), "_tp_plan", None) or vars(each).get("_tp_plan"))
-        ):
-            yield name, each, vars(each).get("_tp_plan") or plan
+        if name and hasattr(type(each), "_tp_plan") and each._tp_plan:  # a wrapper only passes the name on
+            yield name, each, each._tp_plan
 
 
 def _tied(module: nn.Module) -> set[nn.Parameter]:
     uses = Counter(parameter for each in module.modules() for parameter in each.parameters(recurse=False))
     return {parameter for parameter, count in uses.items() if count > 1}
+
+
+def _leaves_none_empty(features: int, size: int) -> bool:
+    """torch gives each rank the same number, rounded up, for as long as there are any."""
+    return math.ceil(features / size) * (size - 1) < features
 
 
 def _check(name: str, layer: nn.Module, style: str, size: int, tied: set[nn.Parameter]) -> None:
@@ -155,7 +154,7 @@ def _check(name: str, layer: nn.Module, style: str, size: int, tied: set[nn.Para
     else:
         inputs, outputs = layer.weight.shape if isinstance(layer, nn.Embedding) else layer.weight.shape[::-1]
         features = outputs if style.startswith("colwise") else inputs
-        if style == "colwise_rep" or features % size == 0:
+        if features % size == 0 or (style == "colwise_rep" and _leaves_none_empty(features, size)):
             return
         problem = f"has {features} features to split {style}, which {size} ranks cannot share equally"
     raise harness.PipelineError(f"{name} {problem}; leave it out of the plan", key=_KEY)

@@ -15,7 +15,7 @@ from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, read_metrics, target
 
 pytestmark = pytest.mark.ranks
-PLAN = {"net.1.*.0": "colwise", "net.1.*.2": "rowwise", "net.2": "colwise_rep"}
+PLAN = {"net.1.*.0": "colwise", "net.1.*.2": "rowwise", "net.0": "colwise_rep", "net.2": "rowwise_rep"}
 
 
 class Pair(nn.Sequential):
@@ -98,10 +98,11 @@ def test_a_run_continues_on_other_layouts_and_is_exported(tmp_path, alone):
         ({}, {"net.1.0.o": "colwise"}, "no submodule is named 'net.1.0.o'; the nearest layers are net.1.0."),
         ({}, {"net.1.0.3": "colwise"}, "net.1.0.3 is a LayerNorm"),
         ({"hidden": 9}, PLAN, "has 9 features to split colwise, which 2 ranks cannot share"),
+        ({}, {"net.2": "colwise_rep"}, "has 1 features to split colwise_rep"),
         ({"tied": True}, PLAN, "splitting it would untie them"),
         ({}, None, "the model has no plan of its own"),
     ],
-    ids=["misspelt", "no linear layer", "uneven", "tied", "none"],
+    ids=["misspelt", "no linear layer", "uneven", "too few", "tied", "none"],
 )
 def test_a_plan_that_cannot_work_is_refused(tmp_path, model, plan, words):
     plugins = {"mesh": {"tp": 2}, "tensor_parallel": {"plan": plan}}
