@@ -56,6 +56,8 @@ PRIVATE = {
     f"{CONNECTORS}.logger_connector.result": "_ResultCollection",
     f"{CONNECTORS}.signal_connector": "_SignalConnector",
     "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch": "_dynamo",
+    "torch._dynamo.convert_frame": "_compile",
     "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks",
     "torch.distributed.fsdp": "_fully_shard",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
@@ -89,6 +91,7 @@ LISTED = {
     *("_module", "_steps"),  # ours
     *OF_A_MODULE,
     "_fsdp_param_groups",  # of newer versions only
+    "_wrapped_bw_compiler",  # a local function, which the test of a slow backward pass finds
     "_ddp_params_and_buffers_to_ignore",
     ONLY_WITH_NCCL,
     SET_FROM_OUTSIDE,

@@ -13,6 +13,9 @@ from harness.distributed.guard.stacks import Line
 Kind = Literal["mistake", "died", "raised", "mismatch", "lost", "aborted", "stall", "disconnected", "stopped"]
 """Why a job ends. An earlier kind is likelier to be the cause, and a later one to be an effect of another alarm."""
 
+COMPILING, RECOMPILE_LIMIT = "compiling", "recompile-limit"
+"""Keys of the store. The first changes while any rank compiles, and the second holds a warning for the terminal."""
+
 _POLLS_A_SECOND = 64
 
 
@@ -86,7 +89,8 @@ class Board:
 
     def prepare(self, world_size: int) -> None:
         """Called once for a job, before any rank starts."""
-        keys = ["alarm", "signal", *(f"{name}/{rank}" for name in ("status", "beat") for rank in range(world_size))]
+        keys = ["alarm", "signal", COMPILING, RECOMPILE_LIMIT]
+        keys += [f"{name}/{rank}" for name in ("status", "beat") for rank in range(world_size)]
         self.store.multi_set(keys, [""] * len(keys))  # type: ignore[attr-defined]
 
     def poll(self, *keys: str) -> News:

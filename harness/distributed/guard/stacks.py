@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
+from harness.compat import dynamo
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -53,9 +55,9 @@ def in_native_thread(lines: Sequence[Line]) -> bool:
 
 
 def is_users(file: str) -> bool:
-    """Whether `file` is none of Python's, torch's, Lightning's, pluggy's and the core's."""
+    """Whether `file` is none of Python's, torch's, Lightning's, pluggy's and the core's, nor written by inductor."""
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
-    return not standard and not file.startswith(_MACHINERY)
+    return not standard and not file.startswith(_MACHINERY) and not dynamo.is_generated(file)
 
 
 def is_bundled(file: str) -> bool:

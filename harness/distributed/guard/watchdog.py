@@ -19,6 +19,7 @@ from harness.compat import recorder
 from harness.distributed.guard import stacks, waits
 from harness.distributed.guard.board import Address, Alarm, Board, Kind, Status, poll_interval
 from harness.distributed.guard.calls import CallChecker, Mismatch
+from harness.distributed.guard.compiling import Compiling
 from harness.distributed.guard.tracker import Tracker
 from harness.errors import PipelineError, RunError
 from harness.pipeline import GuardSettings
@@ -50,6 +51,8 @@ class Guard(Tracker):
         self._ticks_a_poll = round(poll_interval(world_size, TICK) / TICK)
         self._log_file, self.logs = log_file, logs
         self._waits = waits.Waits(threading.get_ident())
+        self._compiling = Compiling(self.board, rank)
+        self._idle_too_long = False
         self._reported, self._reporting = False, threading.Lock()
         self._recorded, self._recording = False, threading.Lock()
         self._closed = threading.Event()
@@ -58,6 +61,7 @@ class Guard(Tracker):
     def start(self) -> None:
         for stale in (self.logs / RECORDER_FOLDER).glob(f"*/rank_{self.rank}"):  # of an earlier attempt
             stale.unlink(missing_ok=True)
+        self._compiling.start()
         self._thread.start()
 
     def watch_group(self, purpose: str, ranks: tuple[int, ...], number: int) -> CallChecker:
@@ -101,10 +105,13 @@ class Guard(Tracker):
         if not self._reported:  # or this would replace the final status
             self.board.post(self._status(waits.Location(self._waits.stack()), tick=tick))
         groups = list(self._groups)
-        news = self.board.poll(*(group.question_key for group in groups))
+        self._compiling.post(self._waits.frames(), tick)
+        news = self.board.poll(*Compiling.KEYS, *(group.question_key for group in groups))
         self.signalled = news.signal
+        sign, warning, *questions = news.values
+        self._compiling.hear(sign, warning)
         try:
-            for group, question in zip(groups, news.values, strict=True):
+            for group, question in zip(groups, questions, strict=True):
                 group.answer(question)
         except Mismatch as mismatch:
             self.board.raise_alarm(Alarm("mismatch", self.rank, str(mismatch), step=self.step))
@@ -150,20 +157,24 @@ class Guard(Tracker):
                 self.board.raise_alarm(Alarm("stall", self.rank, setting, step=self.step))
                 break
             self._warn_if_idle(2 * limit)
+            self._compiling.since += TICK
             if self._closed.wait(TICK):
                 return ""
         return "stall"
 
     def _limit(self) -> tuple[str, float]:
         """The setting that says how long this rank may wait now, and its seconds."""
-        name = "setup_timeout" if self.patient else "timeout"
+        # A rank that has finished compiling gets a whole `timeout` to catch up, and its news may take two polls.
+        grace = max(self.settings.timeout, 3 * self._ticks_a_poll * TICK)
+        for_compiling = self._compiling.since < grace and self.settings.setup_timeout > self.settings.timeout
+        name = "setup_timeout" if self.patient or for_compiling else "timeout"
         return name, getattr(self.settings, name)
 
     def _warn_if_idle(self, limit: float) -> None:
         """When all ranks are stuck alike, none waits for another, and it cannot be told from slow work."""
-        before = self._idle
         self._idle += TICK
-        if before < limit <= self._idle:
+        before, self._idle_too_long = self._idle_too_long, self._idle >= limit
+        if self._idle_too_long and not before:
             stack = self._waits.stack()
             where = stacks.users_lines(stack) or stack
             message = "No progress for %g s (%s), though no rank waits for another. Rank %d stands at %s."
