@@ -5,14 +5,20 @@ attention call over just the keys that it may see, so PyTorch is free to pick a 
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import harness
+from harness_plugins.video.wan import exchange
 from harness_plugins.video.wan.rotary import Rotary, rotate
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries, keys and values to what the queries see."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +46,15 @@ class Attention(ABC):
         self._turns: dict[tuple[Rotary, range], Tensor] = {}
 
     def __call__(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self.peers is None:
-            return self.attend(layer, rotary, query, key, value)
-        # Ulysses: trade all heads of some frames for some heads of all frames, and back.
-        # Stacked as it is sent, [peer, B, T, tokens, 3, heads, head_dim], which saves two copies.
-        parts = [torch.unflatten(x, 3, (self.peers.size, -1)).movedim(3, 0) for x in (query, key, value)]
-        whole = self.peers.all_to_all(torch.stack(parts, dim=4), split_dim=0, concat_dim=2).squeeze(0)
-        return self.peers.all_to_all(self.attend(layer, rotary, *whole.unbind(3)), split_dim=1, concat_dim=3)
+        return _across(self.peers, partial(self.attend, layer, rotary), query, key, value)
+
+    def for_layer(self, layer: int, rotary: Rotary, frames: int) -> Attend:
+        """What the transformer hands to one layer, for a pass over `frames` frames on this rank.
+
+        By default it stays out of a compiled layer's graph, which would otherwise be compiled anew for each layer's
+        number and for each state of a cache.
+        """
+        return _Uncompiled(partial(self, layer, rotary))
 
     @abstractmethod
     def attend(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -67,8 +75,17 @@ class TeacherForcing(Attention):
         self.block_frames = block_frames
 
     def attend(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._attend_with(self.turns(rotary, range(query.shape[1] // 2)), query, key, value)
+
+    def for_layer(self, layer: int, rotary: Rotary, frames: int) -> Attend:
+        """The same for all layers and without state, so that compiled layers share one graph, attention included."""
+        if self.peers is not None:
+            exchange.register(self.peers)
+            frames *= self.peers.size
+        return partial(_across, self.peers, partial(self._attend_with, self.turns(rotary, range(frames // 2))))
+
+    def _attend_with(self, turns: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         size = self.block_frames
-        turns = self.turns(rotary, range(query.shape[1] // 2))
         turns = turns.unflatten(0, (-1, size)).repeat_interleave(2, 0).flatten(0, 1)
         queries, keys, values = (x.split(size, dim=1) for x in (rotate(query, turns), rotate(key, turns), value))
         outputs = []
@@ -131,6 +148,28 @@ class _LayerCache:
                 values.insert(0, self.values[:, :sinks])
         room = self.keys[:, -size:]  # The next block overwrites these values.
         self.keys, self.values = (torch.cat([*runs, room], dim=1) for runs in (keys, values))
+
+
+class _Uncompiled:
+    """Runs an `Attend` eagerly. Dynamo takes all instances for the same, which it would not do with functions."""
+
+    def __init__(self, attend: Attend) -> None:
+        self._attend = attend
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._attend(query, key, value)
+
+
+def _across(peers: harness.Group | None, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """`attend` over the frames of all `peers`."""
+    if peers is None:
+        return attend(query, key, value)
+    # Ulysses: trade all heads of some frames for some heads of all frames, and back.
+    # Stacked as it is sent, [peer, B, T, tokens, 3, heads, head_dim], which saves two copies.
+    parts = [torch.unflatten(x, 3, (peers.size, -1)).movedim(3, 0) for x in (query, key, value)]
+    whole = exchange.all_to_all(peers, torch.stack(parts, dim=4), split_dim=0, concat_dim=2).squeeze(0)
+    return exchange.all_to_all(peers, attend(*whole.unbind(3)), split_dim=1, concat_dim=3)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -18,7 +18,10 @@ class Rotary:
     device: torch.device
 
     def at(self, frames: range) -> Tensor:
-        """The turns that put tokens at `frames` and at their own row and column: complex [T, tokens, 1, head_dim/2]."""
+        """The turns that put tokens at `frames` and at their own row and column.
+
+        They are cosines and sines, [T, tokens, 1, head_dim/2, 2].
+        """
         return self._turns(frames, range(self.rows), range(self.columns))
 
     def later_by(self, frames: int) -> Tensor:
@@ -33,7 +36,7 @@ class Rotary:
             self._axis(columns, spatial)[None, None, :],
         )
         grid = torch.cat([part.expand(len(frames), len(rows), len(columns), -1) for part in parts], dim=-1)
-        return grid.flatten(1, 2).unsqueeze(2)
+        return torch.view_as_real(grid.flatten(1, 2).unsqueeze(2))
 
     def _axis(self, positions: range, pairs: int) -> Tensor:
         # In float32 the angles of late frames would lose the differences between neighbours.
@@ -44,5 +47,11 @@ class Rotary:
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:
     """Turn each pair of neighbouring channels of `heads` [..., head_dim]."""
-    pairs = torch.view_as_complex(heads.float().contiguous().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).type_as(heads)
+    pairs = heads.float().contiguous().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        # Inductor generates no code for complex numbers, and fuses these products into one kernel anyway.
+        (x, y), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).type_as(heads)

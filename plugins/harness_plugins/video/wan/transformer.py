@@ -13,7 +13,7 @@ from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnP
 from torch import Tensor
 
 import harness
-from harness_plugins.video.wan.attention import Attention
+from harness_plugins.video.wan.attention import Attend, Attention
 from harness_plugins.video.wan.rotary import Rotary
 
 
@@ -60,12 +60,10 @@ class CausalWanTransformer(WanTransformer3DModel):
         modulation = modulation.unflatten(1, (6, -1))
         rotary = Rotary(self.config["attention_head_dim"], rows, columns, latents.device)
 
-        def attend(layer: int, *projections: Tensor) -> Tensor:
-            return attention(layer, rotary, *(x.unflatten(0, (batch, frames)) for x in projections)).flatten(0, 1)
-
         for layer, block in enumerate(self.blocks):
             # A block hands its last argument, `rotary_emb`, to the processor without looking at it.
-            arguments = (hidden, text, modulation, partial(attend, layer))
+            attend = partial(_by_frames, attention.for_layer(layer, rotary, frames), batch)
+            arguments = (hidden, text, modulation, attend)
             if self.gradient_checkpointing and torch.is_grad_enabled():
                 hidden = torch.utils.checkpoint.checkpoint(block, *arguments, use_reentrant=False)
             else:
@@ -75,6 +73,11 @@ class CausalWanTransformer(WanTransformer3DModel):
         hidden = self.proj_out((self.norm_out(hidden.float()) * (1 + scale) + shift).type_as(hidden))
         pixels: Tensor = hidden.reshape(batch, frames, rows, columns, *self.patch_embedding.kernel_size[1:], -1)
         return pixels.permute(0, 6, 1, 2, 4, 3, 5).flatten(5, 6).flatten(3, 4).float()
+
+
+def _by_frames(attend: Attend, batch: int, *projections: Tensor) -> Tensor:
+    """Call `attend`, which takes [B, T, ...], on a block's [B * T, ...]."""
+    return attend(*(x.unflatten(0, (batch, -1)) for x in projections)).flatten(0, 1)
 
 
 class _SelfAttention:
