@@ -92,6 +92,7 @@ LISTED = {
     *OF_A_MODULE,
     "_fsdp_param_groups",  # of newer versions only
     "_wrapped_bw_compiler",  # a local function, which the test of a slow backward pass finds
+    "_hparams_name",  # set by `save_hyperparameters`, which the test of an exported .ckpt relies on
     "_ddp_params_and_buffers_to_ignore",
     ONLY_WITH_NCCL,
     SET_FROM_OUTSIDE,

@@ -73,15 +73,16 @@ def verify(
 @app.command()
 def export(
     run_folder: Annotated[Path, typer.Argument(metavar="RUN_FOLDER")],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or a file name ending in .safetensors.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder, or a .safetensors or .ckpt file.")],
     overrides: Overrides = None,
     stage: StageOption = None,
     weights: Annotated[str, typer.Option(help="last, best or ema.")] = "last",
+    submodule: Annotated[str | None, typer.Option(help="Write only this submodule, as for from_pretrained.")] = None,
 ) -> None:
     """Write a run's weights so that they load without this package."""
     from harness.commands.export import export
 
-    typer.echo(one_line(f"Wrote {export(run_folder, out, stage, weights, overrides or ())}"))
+    typer.echo(one_line(f"Wrote {export(run_folder, out, stage, weights, overrides or (), submodule)}"))
 
 
 @app.command()

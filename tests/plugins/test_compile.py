@@ -1,4 +1,4 @@
-"""The `compile` plugin, and the guard under any `torch.compile`. One test uses inductor; the others need only graphs."""
+"""The `compile` plugin, and the guard under any `torch.compile`. Only one test pays for inductor."""
 
 import copy
 import time
@@ -6,8 +6,10 @@ from pkgutil import resolve_name
 
 import pytest
 import torch
+import torch._inductor.compile_fx  # imported once, before the ranks are forked
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import config as inductor
 from torch.utils.checkpoint import checkpoint
 
 import harness
@@ -95,14 +97,17 @@ def eager(tmp_path_factory):
 
 @pytest.mark.ranks
 def test_inductor_trains_sharded_blocks_as_eager_does(tmp_path, eager):
-    assert "graphs: 1" in train(tmp_path, "plugins.compile={}", mesh={"fsdp": 2, "wrap": ["Block"]})
+    # Trying each instruction set and precompiling headers would take longer than these few kernels do.
+    with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        assert "graphs: 1" in train(tmp_path, "plugins.compile={}", mesh={"fsdp": 2, "wrap": ["Block"]})
     assert_same_weights(tmp_path / "run", eager, atol=1e-5)
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("fsdp", [1, 2], ids=["DDP", "blocks within a unit of FSDP2"])
-def test_it_can_be_switched_on_and_off_across_a_resume(tmp_path, eager, fsdp):
-    for steps, plugin, graphs in ((1, "false", 0), (3, "{backend: aot_eager}", 1), (4, "false", 0)):
+@pytest.mark.compat
+def test_a_resume_may_switch_it_on_under_ddp_and_within_a_unit_of_fsdp2_and_off_again(tmp_path, eager):
+    for steps, (graphs, fsdp) in enumerate([(0, 1), (1, 1), (1, 2), (0, 1)], start=1):
+        plugin = "{backend: eager}" if graphs else "false"
         output = train(tmp_path, f"trainer.max_steps={steps}", f"plugins.compile={plugin}", mesh={"fsdp": fsdp})
         assert f"graphs: {graphs}" in output
     assert_same_weights(tmp_path / "run", eager, atol=1e-5)

@@ -1,15 +1,14 @@
-"""Writing a run's weights so that they load without this package."""
+"""Finding the stage to export, building its model if the format needs that, and choosing the writer."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-from torch import Tensor
-
 from harness.commands import planning
+from harness.commands.export import formats, tensor_file
+from harness.commands.export.streaming import stream
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.launch.cluster import count_devices
@@ -28,14 +27,16 @@ from harness.training.prepare import transform
 from harness.training.tensors import plain_keys
 
 
-def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overrides: Sequence[str]) -> Path:
-    for path in (run_folder, out):
-        if is_url(path):
-            raise PipelineError(f"{path} is a URL, and export takes local paths; copy the files yourself")
-    if not holds_a_run(run_folder):
-        raise PipelineError(f"{run_folder} is no run folder; name the one that holds pipeline.yaml and the stages")
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
-        raise PipelineError(f"{out} exists; remove it, or name another")
+def export(
+    run_folder: Path,
+    out: Path,
+    stage_name: str | None,
+    pick: str,
+    overrides: Sequence[str],
+    submodule: str | None = None,
+) -> Path:
+    """Write the weights in the format that `out` and `submodule` ask for, and return what was written."""
+    _check_arguments(run_folder, out, submodule)
     if is_of_a_script(run_folder):
         return _export_weights_alone(run_folder, out, stage_name, pick)
     import_paths, started_in = _surroundings(run_folder)
@@ -43,24 +44,56 @@ def export(run_folder: Path, out: Path, stage_name: str | None, pick: str, overr
     # The pipeline names the run's own files by the place where it ran, which may be another run's by now.
     move = Move.of(pipeline.output_dir, run_folder.absolute())
     stage = replace(stage, model=map_paths(stage.model, move.find), plugins=map_paths(dict(stage.plugins), move.find))
-    path = weights.locate(stage.name, run_folder.resolve())
-    loaded = weights.Reader(stage.checkpoint.allow_pickle).read(path, pick)
+    path, reader = weights.locate(stage.name, run_folder.resolve()), weights.Reader(stage.checkpoint.allow_pickle)
+    reader.check(path, pick)
     plugins = build_plugins(stage.plugins)
-    hooks = Hooks(plugins)
-    if not loaded.left_out and not hooks.implementers("harness_export"):
-        return _write(loaded.tensors, out)
+    hooks, as_ckpt = Hooks(plugins), out.suffix == formats.CKPT
+    needs_model = as_ckpt or submodule is not None or hooks.implementers("harness_export")
+    if not needs_model and (streamed := stream(reader, path, pick, out)):
+        return streamed
+
+    loaded = reader.read(path, pick)
     out, stage_folder = out.absolute(), run_folder.absolute() / stage.name
     _refuse_missing_transforms(stage, stage_folder)
     with planning.locating(pipeline, stage), announce(run_folder), contextlib.chdir(started_in):
         model = build_model(stage)
-        model.configure_model()
-        if hooks.implementers("harness_transform_model"):
-            layout = lay_out(Layout.uniform(count_devices(pipeline), pipeline.num_nodes), hooks)
-            alone = dict.fromkeys(layout, Group([0], 0))
-            transform(model, Context(stage, stage_folder, alone, plugins, hooks))
-        weights.load_into(model, loaded, path, frozen.sample_parameters(model))
+        # A `.ckpt` gets the weights as they were stored, since `on_load_checkpoint` may be needed to make them fit.
+        if loaded.left_out or not as_ckpt:
+            model.configure_model()
+            if hooks.implementers("harness_transform_model"):
+                layout = lay_out(Layout.uniform(count_devices(pipeline), pipeline.num_nodes), hooks)
+                alone = dict.fromkeys(layout, Group([0], 0))
+                transform(model, Context(stage, stage_folder, alone, plugins, hooks))
+            weights.load_into(model, loaded, path, frozen.sample_parameters(model))
+        if as_ckpt:
+            rebuilt = {key: each for key, each in plain_keys(model.state_dict()).items() if key in loaded.left_out}
+            return formats.write_ckpt(rebuilt | loaded.tensors, _rest(reader, path, pick), model, out)
+        del loaded  # The model has its own copy by now.
+        if submodule is not None:
+            return formats.write_submodule(model, formats.find_submodule(model, submodule), out)
         written: Path | None = hooks.harness_export(module=model, folder=out)
-    return written or _write(plain_keys(model.state_dict()), out)
+    return written or tensor_file.write_state(plain_keys(model.state_dict()), out)
+
+
+def _check_arguments(run_folder: Path, out: Path, submodule: str | None) -> None:
+    for path in (run_folder, out):
+        if is_url(path):
+            raise PipelineError(f"{path} is a URL, and export takes local paths; copy the files yourself")
+    if not holds_a_run(run_folder):
+        raise PipelineError(f"{run_folder} is no run folder; name the one that holds pipeline.yaml and the stages")
+    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+        raise PipelineError(f"{out} exists; remove it, or name another")
+    if submodule is not None and out.suffix == formats.CKPT:
+        raise PipelineError("a .ckpt holds the whole module; leave out --submodule, or name a folder")
+    if submodule is not None and is_of_a_script(run_folder):
+        raise PipelineError(
+            f"only its script can build the model of {run_folder}; export a .ckpt, load that with "
+            "`load_from_checkpoint`, and save the submodule from there"
+        )
+
+
+def _rest(reader: weights.Reader, path: Path, pick: str) -> dict[str, Any]:
+    return reader.read_rest(path, pick, keys=None, callbacks=()) or {}
 
 
 def _surroundings(run_folder: Path) -> tuple[list[Path], Path]:
@@ -81,10 +114,15 @@ def _export_weights_alone(run_folder: Path, out: Path, name: str | None, pick: s
     """Only its script can build the model of a `harness.Trainer`."""
     _trained(run_folder, name)
     path = weights.locate(name or ".", run_folder.resolve())
-    loaded = weights.Reader(allow_pickle=False).read(path, pick)
-    if loaded.left_out:
-        raise PipelineError(f"{path} leaves out frozen weights; save the model from its script, after `fit`")
-    return _write(loaded.tensors, out)
+    reader = weights.Reader(allow_pickle=False)
+    reader.check(path, pick)
+    if out.suffix == formats.CKPT:
+        loaded = reader.read(path, pick)
+        if not loaded.left_out:
+            return formats.write_ckpt(loaded.tensors, _rest(reader, path, pick), None, out)
+    elif streamed := stream(reader, path, pick, out):
+        return streamed
+    raise PipelineError(f"{path} leaves out frozen weights; save the model from its script, after `fit`")
 
 
 def _refuse_missing_transforms(stage: Stage, stage_folder: Path) -> None:
@@ -127,16 +165,3 @@ def _choose(
             if stages := [stage for stage in pipeline.stages if stage.name in ([name] if name else trained)]:
                 return pipeline, stages[-1]
     raise PipelineError(f"the pipeline has no stage {file.parent.name!r} any more; run it again with that stage")
-
-
-def _write(state: Mapping[str, Any], out: Path) -> Path:
-    file = out if out.suffix == ".safetensors" else out / "model.safetensors"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    seen, separate = set(), {}
-    for key, value in state.items():
-        if isinstance(value, Tensor):  # tied weights share memory, which safetensors refuses
-            memory = value.untyped_storage().data_ptr()
-            separate[key] = value.clone().contiguous() if memory in seen else value.contiguous()
-            seen.add(memory)
-    safetensors.torch.save_file(separate, file)
-    return file
