@@ -58,6 +58,8 @@ PRIVATE = {
     "torch": "_C _foreach_norm",
     "torch._C": "_is_alias_of",
     "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch": "_dynamo",
+    "torch._dynamo.convert_frame": "_compile",
     "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks",
     "torch.distributed.tensor:DTensor": "_local_tensor",
     "torch.distributed.fsdp": "_fully_shard",
@@ -92,6 +94,8 @@ LISTED = {
     *("_module", "_steps"),  # ours
     *OF_A_MODULE,
     "_fsdp_param_groups",  # of newer versions only
+    "_wrapped_bw_compiler",  # a local function, which the test of a slow backward pass finds
+    "_hparams_name",  # set by `save_hyperparameters`, which the test of an exported .ckpt relies on
     "_ddp_params_and_buffers_to_ignore",
     ONLY_WITH_NCCL,
     SET_FROM_OUTSIDE,
