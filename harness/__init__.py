@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from harness.commands.run.job import run
     from harness.distributed.group import Group
     from harness.errors import PipelineError
-    from harness.hookspecs import Share, hookimpl, hookspec
+    from harness.hookspecs import DryRun, Share, hookimpl, hookspec
     from harness.layout import Layout
     from harness.pipeline import Stage, Target
     from harness.trainer.trainer import Trainer
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "Context",
+    "DryRun",
     "Group",
     "Layout",
     "PipelineError",
@@ -36,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Batch": "training.context",
     "Context": "training.context",
+    "DryRun": "hookspecs",
     "Group": "distributed.group",
     "Layout": "layout",
     "PipelineError": "errors",

@@ -15,6 +15,7 @@ docs/architecture.md has the order in which a run calls these hooks.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import pluggy
@@ -22,7 +23,7 @@ import pluggy
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from lightning.pytorch import Callback, LightningModule
+    from lightning.pytorch import Callback, LightningDataModule, LightningModule
     from torch.nn import Module
 
     from harness.distributed.group import Group
@@ -184,4 +185,31 @@ def harness_export(module: LightningModule, folder: Path) -> Path | None:
 
     Called by `harness export` in a single process without a Trainer, after `configure_model`, with whole weights on
     the CPU. Without an answer, the module's state dict is written as safetensors.
+    """
+
+
+@dataclass
+class DryRun:
+    """A stage that `harness estimate` is about to run on tensors without values. Plugins change it in place."""
+
+    module: LightningModule
+    """Built, but not yet configured."""
+    data: LightningDataModule | None
+    """Replace it with one that needs no files, and whose batches have the real shapes."""
+    host_bytes: int = 0
+    """Add what a plugin will come to hold on the host, for one rank."""
+    checkpoint_bytes: int = 0
+    """Add what `harness_save_state` will come to write, over all ranks."""
+    repeats: float = 1
+    """How often the work that runs from now on counts. A loop that is cut short sets this for its last turn."""
+    notes: list[str] = field(default_factory=list)
+    """Say what the figures leave out."""
+
+
+@hookspec
+def harness_estimate(dry_run: DryRun) -> None:
+    """Stand in for what a stage needs and `harness estimate` lacks, such as data, weights or values.
+
+    Called only by `harness estimate`, once the module and the data module are built, in a process that stands for
+    rank 0 and ends with the estimate. It may not communicate. A plugin may keep `dry_run` and add to it during a step.
     """

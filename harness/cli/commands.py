@@ -57,6 +57,25 @@ def plan(
 
 
 @app.command()
+def estimate(
+    pipeline: PipelineArgument,
+    overrides: Overrides = None,
+    stage: Annotated[str | None, typer.Option(help="Only this stage.")] = None,
+    steps: Annotated[int, typer.Option(min=2, help="Optimizer steps to run; more if they differ in kind.")] = 2,
+    gpu_memory: Annotated[str | None, typer.Option(help="Say whether it fits this, such as 80GB. Status 1 if not.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and FLOPs.")] = False,
+) -> None:
+    """Work out memory, FLOPs, traffic and checkpoint size from one rank's step. Needs no GPU."""
+    from harness.cli import estimates
+    from harness.commands.estimate import estimate
+
+    limit = None if gpu_memory is None else estimates.parse_size(gpu_memory)
+    found = estimate(pipeline, overrides or (), only=stage, steps=steps, gpu_memory=limit)
+    typer.echo(estimates.as_json(found) if as_json else printable(estimates.as_text(found)))
+    _exit(0 if found.ok else 1, estimates.problems(found, all_of_them=as_json))
+
+
+@app.command()
 def verify(
     pipeline: PipelineArgument,
     overrides: Overrides = None,

@@ -87,7 +87,7 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
     with warnings.catch_warnings():
         for pattern in _NOISE:
             warnings.filterwarnings("ignore", pattern)
-        trainer = _build_trainer(runtime, restorer)
+        trainer = build_trainer(runtime, restorer)
         options = {"return_predictions": False} if stage.action == "predict" else {}
         with restorer.metrics_file.attached(trainer):
             getattr(trainer, stage.action)(model, datamodule=data, **options)
@@ -96,7 +96,7 @@ def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stand
     experiments.finish_stage(trainer.loggers, earlier_run)
 
 
-def _build_trainer(runtime: Runtime, restorer: Restorer) -> Trainer:
+def build_trainer(runtime: Runtime, restorer: Restorer) -> Trainer:
     context, world = runtime.context, runtime.world
     resumed_at = restorer.manifest.logged_step if restorer.manifest else None
     settings = dict(context.stage.trainer)

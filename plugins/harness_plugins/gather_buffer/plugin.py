@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from pydantic import ByteSize, NonNegativeInt, PositiveInt
 
-from harness import Context, Group, Layout, PipelineError, Stage, hookimpl
+from harness import Context, DryRun, Group, Layout, PipelineError, Stage, hookimpl
 from harness_plugins.gather_buffer import checkpoint
 from harness_plugins.gather_buffer.blocks import Blocks
 from harness_plugins.gather_buffer.budget import Budget
@@ -69,6 +70,7 @@ class GatherBuffer:
         self._opened: _Opened | None = None
         self._saved: Path | None = None
         self._step = 0
+        self._dry_run: DryRun | None = None
 
     def plan(self, stage: Stage, layout: Layout, plugins: Mapping[str, object], blocks: Blocks) -> list[str]:
         """Lines on the memory that `blocks` will take, for another plugin to return from its `harness_plan`.
@@ -135,6 +137,10 @@ class GatherBuffer:
         if self._opened is not None:
             self._load(self._opened)
 
+    @hookimpl
+    def harness_estimate(self, dry_run: DryRun) -> None:
+        self._dry_run = dry_run
+
     def _plan(self, stage: Stage, layout: Layout, plugins: Mapping[str, object], blocks: Blocks) -> list[str]:
         each = math.ceil(blocks.positions / len(layout["sp"][0]))
         budget = Budget(
@@ -172,6 +178,8 @@ class GatherBuffer:
             node_positions=max(map(len, on_node.values())),
             exchange=None if self._other_exchange(context.plugins) else groups[settings.group].size,
         )
+        if self._dry_run is not None:
+            return self._open_empty(context, budget, held, self._dry_run)
         self._check(budget, min(hosts))
 
         shared = settings.share == "node" and groups["node"].size > 1
@@ -188,6 +196,24 @@ class GatherBuffer:
         arrangement = repr((positions, settings.by_position, nodes if settings.share == "node" else None))
         digest = hashlib.sha256(arrangement.encode()).hexdigest()
         return _Opened(Store(contents, held, gather), contents, budget, min(hosts), sharers, digest)
+
+    def _open_empty(self, context: Context, budget: Budget, held: Collection[int], dry_run: DryRun) -> _Opened:
+        """An estimate has no values to store. It is told how large the store will grow, and sees its exchange."""
+        settings, blocks, on_node = self.settings, budget.blocks, budget.on_node(budget.reach)
+        dry_run.host_bytes += on_node // budget.node
+        dry_run.checkpoint_bytes += on_node * budget.world // budget.node
+        dry_run.notes.append("the gather buffer counts as full as this run can make it, and exchanges as in its warm-up")
+        if budget.exchange is None:
+            dry_run.notes.append("the bytes sent leave out the gather buffer's exchange, which another plugin does")
+
+        def gather(entries: Entries, step: int) -> Entries:
+            if step < settings.warmup_steps and budget.exchange is not None:
+                rows = torch.cat([each.flatten(1) for each in entries.blocks.values()], dim=1)
+                torch.cat(context.groups[settings.group].all_gather(rows))
+            return entries.select(torch.zeros(0, dtype=torch.int64))
+
+        contents = Contents(settings, blocks, held, 0, None)
+        return _Opened(Store(contents, held, gather), contents, budget, 0, (0,), "")
 
     def _load(self, opened: _Opened) -> None:
         folder = self._saved
