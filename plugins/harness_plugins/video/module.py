@@ -57,6 +57,8 @@ class VideoDiffusion(WithEncoders):
     """
 
     may_change_on_resume = ("rollout", "activation_checkpointing")
+    writes_rollouts = True
+    """False in `harness estimate`, whose frames have no values."""
 
     def __init__(
         self,
@@ -165,7 +167,7 @@ class VideoDiffusion(WithEncoders):
         if settings.compare:
             truth = batch["video"] if "video" in batch else next(self.codec.decode([batch["latents"]]))
         # Sequence peers make the same videos, so only the first writes them, and it leaves out padded samples.
-        own_names = names[: context.batch.count] if peers.rank == 0 else []
+        own_names = names[: context.batch.count] if peers.rank == 0 and self.writes_rollouts else []
         films = [
             Film(folder, name, settings, None if truth is None else truth[index][:, batch["valid"][index]])
             for index, name in enumerate(own_names)

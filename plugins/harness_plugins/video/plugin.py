@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule
 import harness
 from harness_plugins.video import hookspecs
 from harness_plugins.video.checks import check_files
+from harness_plugins.video.estimate import stand_in
 from harness_plugins.video.export import export
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.plan import plan
@@ -24,6 +25,7 @@ class Video:
 
     def __init__(self, merge_lora: bool = False) -> None:
         self.merge_lora = merge_lora
+        self._for_estimate: list[Callback] = []
 
     @harness.hookimpl
     def harness_add_hooks(self, manager: pluggy.PluginManager) -> None:
@@ -39,7 +41,11 @@ class Video:
 
     @harness.hookimpl
     def harness_callbacks(self) -> list[Callback]:
-        return [Report()]
+        return [Report(), *self._for_estimate]
+
+    @harness.hookimpl
+    def harness_estimate(self, dry_run: harness.DryRun) -> None:
+        self._for_estimate = stand_in(dry_run)
 
     @harness.hookimpl(trylast=True)
     def harness_export(self, module: LightningModule, folder: Path) -> Path | None:

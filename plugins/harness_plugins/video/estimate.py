@@ -1,0 +1,172 @@
+"""What `harness estimate` needs for a video stage: networks from their configs, blank clips, and a short rollout."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import harness
+from harness_plugins.video.cache.module import LatentCache
+from harness_plugins.video.data import VideoData
+from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.wan.encoders import WithEncoders
+from harness_plugins.video.wan.sources import Sources
+from harness_plugins.video.wan.text import TOKENS
+
+_CLIPS = 2**16
+"""Enough for full batches on any layout."""
+_CAPTION = "a caption"
+_LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")
+
+
+def stand_in(dry_run: harness.DryRun) -> list[Callback]:
+    """Returns the callbacks that the dry run needs."""
+    module, data = dry_run.module, dry_run.data
+    if isinstance(module, WithEncoders):
+        module.sources = _FromConfigs(**vars(module.sources))
+    if isinstance(data, VideoData | LatentCache) and _has_stock_loaders(data):
+        _BlankClips(data).replace_loaders()
+    if not isinstance(module, VideoDiffusion):
+        return []
+    module.longlive, module.writes_rollouts = None, False
+    return [_ShortRollout(module, dry_run)]
+
+
+class _FromConfigs(Sources):
+    """Reads no weights and no tokenizer."""
+
+    def load_transformer(self, longlive: Path | None = None) -> Any:
+        return Sources(None, transformer=self._config("transformer")).load_transformer()
+
+    def load_vae(self) -> Any:
+        return Sources(None, vae=self._config("vae")).load_vae()
+
+    def load_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any]:
+        from transformers import AutoModelForTextEncoding, UMT5Config
+
+        encoder = AutoModelForTextEncoding.from_config(UMT5Config(**self._config("text_encoder")), dtype=dtype)
+        return _longest_captions, encoder.requires_grad_(False).eval()
+
+
+def _longest_captions(captions: Sequence[str], **_: object) -> SimpleNamespace:
+    """A tokenizer for which every caption has the most tokens that Wan takes."""
+    ones = torch.ones(len(captions), TOKENS, dtype=torch.int64)
+    return SimpleNamespace(input_ids=ones, attention_mask=ones)
+
+
+def _has_stock_loaders(data: VideoData | LatentCache) -> bool:
+    """A subclass with loaders of its own may give other batches, so it reads its real files."""
+    stock = VideoData if isinstance(data, VideoData) else LatentCache
+    return all(getattr(type(data), name, None) is getattr(stock, name, None) for name in (*_LOADERS, "dataset"))
+
+
+class _BlankClips:
+    """Gives a data module loaders of full-length clips, which need no files and whose pixels are never written."""
+
+    def __init__(self, data: VideoData | LatentCache) -> None:
+        self._data, self._cache = data, data if isinstance(data, LatentCache) else None
+        self._videos = data.videos if isinstance(data, LatentCache) else data
+
+    def replace_loaders(self) -> None:
+        """On the object itself, since the module tells by its class which encoders it needs."""
+        loaders = {name: partial(self._loader, name) for name in _LOADERS}
+        vars(self._data).update(loaders, prepare_data=lambda: None, setup=lambda stage: None)
+
+    def _loader(self, hook: str) -> DataLoader[Any] | list[DataLoader[Any]]:
+        videos, trains = self._videos, hook == "train_dataloader"
+        size, frames = (videos.batch_size, videos.frames) if trains else (videos.eval_batch_size, videos.eval_frames)
+        if hook == "val_dataloader" and not videos.val_share and (self._cache or self._trainer.state.fn == "fit"):
+            return []
+        batch: Any = self._pixels if self._cache is None else self._latents
+        if self._cache is not None and hook == "predict_dataloader":
+            batch, size = self._to_encode, videos.batch_size
+            frames = max(videos.frames, videos.eval_frames if videos.val_share else 0)
+        indices: Any = range(_CLIPS)
+        return DataLoader(indices, size, num_workers=videos.num_workers, collate_fn=partial(batch, frames))
+
+    @property
+    def _trainer(self) -> Trainer:
+        assert self._data.trainer is not None
+        return self._data.trainer
+
+    def _pixels(self, frames: int, indices: Sequence[int]) -> dict[str, Any]:
+        video = torch.empty(len(indices), 3, frames, self._videos.height, self._videos.width, dtype=torch.float32)
+        return _labels(frames, indices) | {"video": video}
+
+    def _latents(self, frames: int, indices: Sequence[int]) -> dict[str, Any]:
+        module, videos = self._trainer.lightning_module, self._videos
+        if not isinstance(module, WithEncoders):
+            raise harness.PipelineError("a LatentCache serves a VideoDiffusion or a LatentEncoder", key="model")
+        geometry, batch = module.geometry, _labels(frames, indices)
+        shape = geometry.block_shape(geometry.latent_frames(frames), videos.height, videos.width)
+        texts = [*(each for (each,) in batch["captions"]), *self._prompts] if module.sources.pretrained else []
+        dtype = torch.bfloat16 if str(self._trainer.precision).startswith("bf16") else torch.float32
+        embeddings = {text: torch.empty(TOKENS, geometry.text_dim, dtype=dtype) for text in texts}
+        return batch | {"latents": torch.empty(len(indices), *shape, dtype=torch.float32), "embeddings": embeddings}
+
+    def _to_encode(self, frames: int, indices: Sequence[int]) -> list[dict[str, Any]]:
+        shape, labels = (3, frames, self._videos.height, self._videos.width), _labels(frames, indices)
+        path = str(harness.context(self._trainer).folder / "clip.safetensors")
+        return [
+            {name: values[number] for name, values in labels.items()}
+            | {"video": torch.empty(shape, dtype=torch.uint8), "path": path, "prompts": self._prompts}
+            for number in range(len(indices))
+        ]
+
+    @property
+    def _prompts(self) -> tuple[str, ...]:
+        return ("", *(self._cache.prompts if self._cache else ()))
+
+
+def _labels(frames: int, indices: Sequence[int]) -> dict[str, Any]:
+    return {
+        "valid": torch.ones(len(indices), frames, dtype=torch.bool),
+        "shot": torch.zeros(len(indices), frames, dtype=torch.int64),
+        "captions": [[f"{_CAPTION} {index}"] for index in indices],
+        "name": [f"clip-{index}" for index in indices],
+    }
+
+
+class _ShortRollout(Callback):
+    """Rolls out with one denoising step a block, until the window is full, and counts each for those left out.
+
+    All steps of a block cost the same, and so do all blocks once the window is full.
+    """
+
+    def __init__(self, module: VideoDiffusion, dry_run: harness.DryRun) -> None:
+        rollout, geometry, size = module.rollout, module.geometry, module.block_frames
+        self._dry_run, self._steps, self._block = dry_run, rollout.steps, 0
+        self._blocks = self._run = math.ceil(geometry.latent_frames(rollout.frames) / size)
+        if rollout.window is not None:
+            filling = max(rollout.window + math.ceil(rollout.sinks / size), geometry.latent_frames(rollout.given) // size)
+            self._run = min(self._blocks, filling + 2)
+        frames = min(rollout.frames, 1 + (self._run * size - 1) * geometry.time_stride)
+        module.rollout = replace(rollout, steps=1, frames=frames)
+
+    def on_predict_start(self, trainer: Trainer, module: Any) -> None:
+        module.transformer.register_forward_pre_hook(self._before_pass, prepend=True)
+        decode = module.codec.decode
+        module.codec.decode = lambda blocks: decode(self._counted(blocks))
+        self._dry_run.notes.append(f"a step is a whole rollout of {self._blocks} blocks, without the writing of its files")
+
+    def _before_pass(self, transformer: object, arguments: tuple[Any, ...]) -> None:
+        """The pass that puts a finished block into the cache runs once, at the start of the next block."""
+        self._dry_run.repeats = self._stands_for * (1 if arguments[-1].finished else self._steps)
+
+    def _counted(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        for block in blocks:
+            self._dry_run.repeats = self._stands_for
+            yield block
+            self._block += 1
+
+    @property
+    def _stands_for(self) -> int:
+        return self._blocks - self._block if self._block == self._run - 1 else 1
