@@ -19,6 +19,7 @@ from harness.compat.fsdp import Unit
 from harness.compat.system import LINUX
 
 _PR_SET_THP_DISABLE = 41
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 """What a fake tensor raises for an operator whose result, or the shape of it, depends on values."""
@@ -50,6 +51,8 @@ class Operator:
     """Whether it only gives a storage another shape, and so touches no values."""
     in_place: bool
     """Whether all it does is write to tensors that keep their shapes."""
+    is_batched: bool
+    """Whether it does the same to each member of its lists, as the operators of optimizers do."""
     reads_values: bool
     """Whether it turns values into a Python number."""
 
@@ -69,6 +72,8 @@ def describe(function: Any) -> Operator:
         tuple(str(each.type) for each in schema.returns),
         is_view=torch.Tag.inplace_view in tags or (not written and any(aliases)) or schema.name == "aten::set_",
         in_place=bool(written) and all(aliases) and not any(each.kwarg_only for each in written),
+        is_batched=schema.name.startswith(("aten::_foreach_", "aten::_fused_adam"))
+        and not any(each.name == "scalars" and str(each.type) == "Tensor" for each in schema.arguments),
         reads_values=torch.Tag.data_dependent_output in tags,
     )
 
@@ -131,7 +136,16 @@ def offloaded_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [each.sharded_param for unit in units for each in unit.fsdp_params if each.offload_to_cpu]
 
 
-def refuse_huge_pages() -> None:
-    """The allocator writes a header before each tensor, which would otherwise make 2 MB of an unused one resident."""
-    if LINUX:
-        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+def cheapen_unused_memory() -> None:
+    """Make it cheap to allocate large tensors that nothing writes to.
+
+    The allocator writes a header before each, which with huge pages would make 2 MB resident. And by default glibc
+    asks the kernel for each large block and gives it back, which takes longer than all else in a hollow operator.
+    """
+    if not LINUX:
+        return
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -19,7 +19,7 @@ from harness.commands.estimate.meter import Meter
 from harness.commands.estimate.phases import Phases
 from harness.commands.estimate.traffic import FakeWorld
 from harness.commands.estimate.values import NeedsValues
-from harness.compat.fake import refuse_huge_pages
+from harness.compat.fake import cheapen_unused_memory
 from harness.compat.loaders import copy_with
 from harness.distributed.guard.stacks import is_users
 from harness.errors import PipelineError
@@ -65,7 +65,7 @@ def dry_run(request: Request, folder: Path, finish: Callable[[Figures], NoReturn
 
 
 def _set_up_torch(request: Request) -> None:
-    refuse_huge_pages()
+    cheapen_unused_memory()
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")
     # Deterministic mode would write to every new tensor, and the fused kernels of the CPU hide their matrix products.

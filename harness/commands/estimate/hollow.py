@@ -22,6 +22,7 @@ from harness.hookspecs import DryRun
 
 _MOST_COMPUTED, _MOST_LOADED = 2**20, 2**30
 """The bytes up to which a result is computed from known values: in the model, and in the data."""
+_PLAIN = frozenset({Tensor, nn.Parameter})
 _TORCHS_OWN = ("aten::", "prims::", "fsdp::", "_c10d_functional::", "_dtensor::")
 _WRITE_BACK = "aten::_foreach_copy_"
 """FSDP2's units copy gathered weights back to their shards with this, whether or not a step has changed them."""
@@ -45,13 +46,15 @@ class Hollow(fake.DispatchMode):
         kwargs = kwargs or {}
         if fake.is_faking() or fake.FakeTensor in types:
             return func(*args, **kwargs)
-        if types and any(each not in (Tensor, nn.Parameter) for each in types):
+        operator, is_wrapped = fake.describe(func), not _PLAIN.issuperset(types)
+        if operator.is_batched and (is_wrapped or operator.results) and len(args[0]) > 1:
+            return self._one_by_one(func, args, kwargs)
+        if is_wrapped:
             return NotImplemented  # a `DTensor` turns the call into calls on its shard, which come here again
         if torch.is_inference_mode_enabled():  # autograd is skipped, which otherwise splits `linear` into its parts
             with self:
                 if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        operator = fake.describe(func)
         if operator.is_view:
             result = func(*args, **kwargs)
             if operator.name == "aten::resize_":
@@ -60,6 +63,15 @@ class Hollow(fake.DispatchMode):
         if is_collective(operator):
             return self._communicate(func, operator, args, kwargs)
         return self._compute(func, operator, args, kwargs)
+
+    def _one_by_one(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Shapes and shardings take seconds for a list of all parameters, but few of its members differ."""
+        results = []
+        with self:
+            for number in range(len(args[0])):
+                members = [each[number : number + 1] if isinstance(each, list | tuple) else each for each in args]
+                results += function(*members, **kwargs) or ()
+        return results or None
 
     def _compute(
         self, function: Any, operator: fake.Operator, args: Any, kwargs: dict[str, Any], *, alone: bool = True

@@ -1,9 +1,11 @@
 """A process for each dry run, which replaces parts of torch and has a process group of its own."""
 
 import gc
+import io
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -53,6 +55,7 @@ def _main(request: bytes, folder: Path, sender: Connection, parent: int) -> None
     system.die_with_parent(parent)
     gc.freeze()  # or each collection would walk through all that the imports have made
     # What the stage prints is about values that mean nothing, and would get between the figures.
+    sys.stdout = sys.stderr = io.StringIO()
     with system.silenced(1), system.silenced(2):
         try:
             dry_run(pickle.loads(request), folder, finish)

@@ -64,6 +64,11 @@ class DistVAE:
             lines.append(f"VAE groups that span nodes: {spanning}. Each of their convolutions waits for the network")
         return lines
 
+    @harness.hookimpl
+    def harness_estimate(self, dry_run: harness.DryRun) -> None:
+        if self.ranks is not None or (self.size or 1) > 1:  # by default a group's members have the same input
+            dry_run.notes.append("a split VAE counts one input; its FLOPs and bytes multiply where members' inputs differ")
+
 
 def _consecutive(size: int, world_size: int) -> list[range]:
     if world_size % size:

@@ -199,7 +199,11 @@ class GatherBuffer:
 
     def _open_empty(self, context: Context, budget: Budget, held: Collection[int], dry_run: DryRun) -> _Opened:
         """An estimate has no values to store. It is told how large the store will grow, and sees its exchange."""
-        settings, blocks, on_node = self.settings, budget.blocks, budget.on_node(budget.reach)
+        settings, blocks, groups = self.settings, budget.blocks, context.groups
+        # There all ranks have answered as this one, but its sequence peers on the node hold other positions.
+        peers = set(groups["node"].ranks) & set(groups["sp"].ranks)
+        budget = replace(budget, node_positions=min(blocks.positions, len(held) * len(peers)))
+        on_node = budget.on_node(budget.reach)
         dry_run.host_bytes += on_node // budget.node
         dry_run.checkpoint_bytes += on_node * budget.world // budget.node
         dry_run.notes.append("the gather buffer counts as full as this run can make it, and exchanges as in its warm-up")
@@ -209,7 +213,7 @@ class GatherBuffer:
         def gather(entries: Entries, step: int) -> Entries:
             if step < settings.warmup_steps and budget.exchange is not None:
                 rows = torch.cat([each.flatten(1) for each in entries.blocks.values()], dim=1)
-                torch.cat(context.groups[settings.group].all_gather(rows))
+                torch.cat(groups[settings.group].all_gather(rows))
             return entries.select(torch.zeros(0, dtype=torch.int64))
 
         contents = Contents(settings, blocks, held, 0, None)

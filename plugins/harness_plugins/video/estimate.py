@@ -17,6 +17,7 @@ import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
 from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.wan.attention import Cached
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.sources import Sources
 from harness_plugins.video.wan.text import TOKENS
@@ -136,37 +137,51 @@ def _labels(frames: int, indices: Sequence[int]) -> dict[str, Any]:
 
 
 class _ShortRollout(Callback):
-    """Rolls out with one denoising step a block, until the window is full, and counts each for those left out.
+    """Cuts a rollout short, and has what remains count for what is left out.
 
-    All steps of a block cost the same, and so do all blocks once the window is full.
+    All denoising steps of a block cost the same, so one is run. So do all blocks once the window is full, where the
+    rollout therefore ends. Decoding costs the same for all blocks but the first, so only that and the last are decoded.
     """
 
     def __init__(self, module: VideoDiffusion, dry_run: harness.DryRun) -> None:
         rollout, geometry, size = module.rollout, module.geometry, module.block_frames
-        self._dry_run, self._steps, self._block = dry_run, rollout.steps, 0
-        self._blocks = self._run = math.ceil(geometry.latent_frames(rollout.frames) / size)
+        self._dry_run, self._steps = dry_run, rollout.steps
+        self._blocks = math.ceil(geometry.latent_frames(rollout.frames) / size)
+        self._last, self._stands_for = self._blocks - 1, 1
         if rollout.window is not None:
-            filling = max(rollout.window + math.ceil(rollout.sinks / size), geometry.latent_frames(rollout.given) // size)
-            self._run = min(self._blocks, filling + 2)
-        frames = min(rollout.frames, 1 + (self._run * size - 1) * geometry.time_stride)
-        module.rollout = replace(rollout, steps=1, frames=frames)
+            filled = max(rollout.window + math.ceil(rollout.sinks / size), geometry.latent_frames(rollout.given) // size)
+            self._last = min(self._last, filled + 1)
+        module.rollout = replace(rollout, steps=1, frames=min(rollout.frames, 1 + (2 * size - 1) * geometry.time_stride))
+        self._is_installed = False
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        if module.rollout.previews and module.vae is not None:
+            self._install(module)
 
     def on_predict_start(self, trainer: Trainer, module: Any) -> None:
-        module.transformer.register_forward_pre_hook(self._before_pass, prepend=True)
-        decode = module.codec.decode
-        module.codec.decode = lambda blocks: decode(self._counted(blocks))
+        self._install(module)
         self._dry_run.notes.append(f"a step is a whole rollout of {self._blocks} blocks, without the writing of its files")
 
+    def _install(self, module: VideoDiffusion) -> None:
+        if not self._is_installed:
+            self._is_installed, decode = True, module.codec.decode
+            vars(module.codec)["decode"] = lambda blocks: decode(self._first_and_last(blocks))
+            module.transformer.register_forward_pre_hook(self._before_pass, prepend=True)
+
     def _before_pass(self, transformer: object, arguments: tuple[Any, ...]) -> None:
-        """The pass that puts a finished block into the cache runs once, at the start of the next block."""
-        self._dry_run.repeats = self._stands_for * (1 if arguments[-1].finished else self._steps)
+        """The pass that puts a finished block into the cache runs once, as the next block begins."""
+        attention = arguments[-1]
+        if isinstance(attention, Cached):
+            self._dry_run.repeats = self._stands_for * (1 if attention.finished else self._steps)
 
-    def _counted(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
-        for block in blocks:
-            self._dry_run.repeats = self._stands_for
-            yield block
-            self._block += 1
+    def _first_and_last(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+        self._stands_for = 1
+        for number, block in enumerate(blocks):
+            if number in (0, self._last):
+                self._dry_run.repeats = self._blocks - 1 if number else 1
+                yield block
+            if number + 1 == self._last:
+                self._stands_for = self._blocks - self._last
 
-    @property
-    def _stands_for(self) -> int:
-        return self._blocks - self._block if self._block == self._run - 1 else 1
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._dry_run.repeats = 1
