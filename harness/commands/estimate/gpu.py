@@ -1,4 +1,4 @@
-"""Where torch allocates differently on a GPU, have the CPU do as the GPU does. All of it lasts until the process ends."""
+"""Where torch allocates differently on a GPU, have the CPU do the same. All of it lasts until the process ends."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -39,7 +39,7 @@ def imitate_kernels() -> None:
 
 
 def imitate_optimizers(optimizers: Iterable[Optimizer]) -> None:
-    """On a GPU torch's optimizers update all parameters at once by default, which takes a temporary copy of them all."""
+    """On a GPU torch's optimizers update all parameters at once by default, which takes a copy of them all."""
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         if group.get("foreach", False) is None and not group.get("fused") and not group.get("differentiable"):
             group["foreach"] = True

@@ -2,8 +2,8 @@
 
 A step mixes two sorts of tensors. Weights, inputs and all that is computed from them are large, and their values decide
 nothing. Masks, indices, counters and random draws are small, and Python reads them. A step on fake tensors alone would
-stop at the first such read. So here the small ones are computed, and the others are *hollow*: ordinary CPU tensors whose
-memory is never touched. Fake tensors supply their shapes. DDP, FSDP2 and the optimizers cannot tell the difference.
+stop at the first such read. So here the small ones are computed, and the others are *hollow*: ordinary CPU tensors
+whose memory is never touched. Fake tensors supply their shapes. DDP, FSDP2 and optimizers cannot tell the difference.
 """
 
 from collections import Counter

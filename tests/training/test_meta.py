@@ -1,0 +1,148 @@
+"""Modules that build their parameters on `meta`, against the same ones built for real."""
+
+import json
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import harness
+from harness.testing import load_weights
+from tests.models import Block, Data, Net
+from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SHARDED = {"mesh": {"fsdp": 2, "wrap": ["Block"]}}
+SPLIT = {"mesh": {"tp": 2, "fsdp": 2}, "tensor_parallel": {"plan": {"net.*.layers.0": "colwise_rep"}}}
+
+
+class Scale(nn.Module):
+    """A buffer that no state dict holds, as the tables of rotary embeddings are."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("table", torch.empty(4), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        self.table = torch.linspace(0.5, 2, 4, device=self.table.device)
+
+    def forward(self, x):
+        return x * self.table
+
+
+class Big(Net):
+    def __init__(self, device: str = "meta"):
+        super().__init__()
+        with torch.device(device):
+            self.net = nn.Sequential(Scale(), nn.Linear(4, 7), Block(7, 0.0), Block(7, 0.0), nn.Linear(7, 1))
+            self.net[3].layers[0].bias = self.net[2].layers[0].bias
+            self.teacher = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3)).requires_grad_(False)
+
+    def errors(self, batch):
+        return super().errors(batch | {"y": batch["y"] + self.teacher(batch["x"])[:, 0]})
+
+
+class Untied(Big):
+    def __init__(self):
+        super().__init__()
+        self.net[3].layers[0].bias = nn.Parameter(torch.empty(7, device="meta"))
+
+
+def job(folder, devices, plugins=None, *, model=target(Big), steps=4, **sections):  # noqa: B008
+    replicas = devices // (plugins or {}).get("mesh", {}).get("tp", 1)
+    data, plugins = target(Data, batch_size=4 // replicas), (plugins or {}) | {"ema": {"decay": 0.5}}
+    return pipeline(folder, devices, model=model, data=data, plugins=plugins, trainer={"max_steps": steps}, **sections)
+
+
+def run(*args, **kwargs):
+    run_ok(path := job(*args, **kwargs))
+    return path.parent / "run"
+
+
+@pytest.mark.ranks
+@pytest.mark.compat
+def test_initial_values_are_the_same_on_any_layout(tmp_path):
+    alone = run(tmp_path / "alone", 1, model=target(Untied))
+    for name, devices, plugins in (("ddp", 2, None), ("fsdp", 2, SHARDED), ("tp", 4, SPLIT)):
+        assert_same_weights(run(tmp_path / name, devices, plugins, model=target(Untied)), alone, atol=1e-5)
+
+
+def save_in_shards(state, folder):
+    folder.mkdir()
+    files = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(state)}
+    for file in set(files.values()):
+        safetensors.torch.save_file({name: state[name].clone() for name in state if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("kind", ["shards", "ckpt", "run"])
+def test_weights_from_a_source_train_as_they_do_in_a_real_module(tmp_path, kind):
+    real = target(Big, device="cpu")
+    if kind == "run":
+        source = run(tmp_path / "source", 1, model=real, checkpoint={"save_frozen": True})
+    elif kind == "shards":
+        source = save_in_shards(Big("cpu").state_dict(), tmp_path / "source")
+    else:
+        torch.save({"state_dict": Big("cpu").state_dict()}, source := tmp_path / "source.ckpt")
+    expected = run(tmp_path / "real", 2, SHARDED, model=real, weights_from=str(source))
+    run(tmp_path / "meta", 2, SHARDED, weights_from=str(source), steps=2)
+    resumed = run(tmp_path / "meta", 2, SHARDED, weights_from=str(source))
+    assert_same_weights(resumed, expected)
+    assert_same_weights(resumed, expected, "ema")
+
+
+@pytest.mark.ranks
+def test_a_run_is_resumed_evaluated_and_exported(tmp_path):
+    stages = {"fit": {}, "test": {"action": "validate", "weights_from": "fit"}}
+    whole = run(tmp_path / "whole", 2, SHARDED, steps=6, stages=stages)
+    run(tmp_path / "parts", 2, SHARDED, steps=3)
+    assert_same_weights(run(tmp_path / "parts", 2, SHARDED, steps=6), whole)
+    assert read_metrics(whole / "test")[-1]["val_loss"] == read_metrics(whole / "fit")[-1]["val_loss"]
+    for out, options in (("all.safetensors", ()), ("all.ckpt", ()), ("net.safetensors", ("--submodule", "net"))):
+        result = harness_cli("export", whole, tmp_path / out, *options)
+        assert result.status == 0, result.output
+    expected = load_weights(whole)
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "all.safetensors"), expected)
+    torch.testing.assert_close(dict(torch.load(tmp_path / "all.ckpt")["state_dict"]), expected)
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "net.safetensors")["1.weight"], expected["net.1.weight"])
+
+
+def fit(module):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    harness.Trainer(accelerator="cpu", max_steps=0, **quiet).fit(module, Data())
+    return module
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda net: net.register_parameter("token", nn.Parameter(torch.empty(3))), "token .* nothing fills it"),
+        (lambda net: net.register_buffer("mask", torch.ones(3, dtype=torch.bool)), "mask .* nothing fills it"),
+        (lambda net: nn.init.zeros_(net[4].weight), "4.weight .* what the constructor wrote to it is lost"),
+    ],
+    ids=["parameter", "buffer", "constructor"],
+)
+def test_what_nothing_fills_is_an_error(spoil, words):
+    module = Big()
+    with torch.device("meta"):
+        spoil(module.net)
+    with pytest.raises(harness.PipelineError, match=words):
+        fit(module)
+
+
+def test_a_transformers_model_is_initialised_by_its_own_rules():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(vocab_size=64, tie_word_embeddings=True, initializer_range=0.005, **sizes)
+    module, real = Net(), transformers.LlamaForCausalLM(config)
+    with torch.device("meta"):
+        module.lm = transformers.LlamaForCausalLM(config)
+    built = fit(module).lm
+    assert built.lm_head.weight is built.model.embed_tokens.weight
+    torch.testing.assert_close(dict(built.named_buffers()), dict(real.named_buffers()))
+    for name, each in built.named_parameters():
+        torch.testing.assert_close(torch.std_mean(each), torch.std_mean(real.get_parameter(name)), atol=1e-3, rtol=0)
