@@ -1,6 +1,6 @@
 """From a module that has just been built to one that is ready for its first batch."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
 import torch
@@ -60,7 +60,7 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     device = strategy.root_device
     with empty.allocated(module, device, torch.device("cpu") if fsdp.offloads(module) else device) as were_on_meta:
         if were_on_meta:
-            samples |= load_pretrained(module, were_on_meta, context, sampled=samples)
+            samples |= _load_pretrained(module, were_on_meta, context, sampled=samples)
         reproducible = restorer.load_weights(trainer, samples, frozen_names)
         if were_on_meta:
             unfilled = empty.unfilled(module, trainer.world.control)
@@ -107,7 +107,18 @@ def transform(module: LightningModule, context: Context) -> None:
     context.hook.reviewed("harness_transform_model", refuse_answer, module=module, context=context)
 
 
-def load_pretrained(
+def load_whole(module: LightningModule, context: Context, load: Callable[[Samples], None]) -> None:
+    """The loading alone, for a process without a Trainer. `load` gets samples of the parameters, and fills them."""
+    samples, cpu = frozen.sample_parameters(module) | _sample_the_rest(module, context), torch.device("cpu")
+    with empty.allocated(module, cpu, cpu) as were_on_meta:
+        if were_on_meta:
+            samples |= _load_pretrained(module, were_on_meta, context, sampled=samples)
+        load(samples)
+        unfilled = empty.unfilled(module, context.groups["world"])
+        initialise(module, unfilled, {}, seeding.derive(context.stage.seed, "initialise"))
+
+
+def _load_pretrained(
     module: LightningModule, were_on_meta: Mapping[str, Tensor], context: Context, sampled: Collection[str]
 ) -> Samples:
     """Fill in what the plugins offer, and return samples of it for those stored names that are `sampled`."""

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,10 @@ from harness.records.ownership import PIPELINE
 from harness.records.run_folder import announce, holds_a_run, is_of_a_script, read, recorded_folder
 from harness.records.stage_record import StageRecord
 from harness.trainer.supervised import build_model
-from harness.training.checkpoints import frozen, sources, weights
+from harness.training.checkpoints import sources, weights
 from harness.training.context import Context
 from harness.training.moves import Move, map_paths
-from harness.training.prepare import transform
+from harness.training.prepare import load_whole, transform
 from harness.training.tensors import plain_keys
 
 
@@ -60,11 +61,9 @@ def export(
         # A `.ckpt` gets the weights as they were stored, since `on_load_checkpoint` may be needed to make them fit.
         if loaded.left_out or not as_ckpt:
             model.configure_model()
-            if hooks.implementers("harness_transform_model"):
-                layout = lay_out(Layout.uniform(count_devices(pipeline), pipeline.num_nodes), hooks)
-                alone = dict.fromkeys(layout, Group([0], 0))
-                transform(model, Context(stage, stage_folder, alone, plugins, hooks))
-            weights.load_into(model, loaded, path, frozen.sample_parameters(model))
+            context = Context(stage, stage_folder, _lone_groups(pipeline, hooks), plugins, hooks)
+            transform(model, context)
+            load_whole(model, context, partial(weights.load_into, model, loaded, path))
         if as_ckpt:
             rebuilt = {key: each for key, each in plain_keys(model.state_dict()).items() if key in loaded.left_out}
             return formats.write_ckpt(rebuilt | loaded.tensors, _rest(reader, path, pick), model, out)
@@ -90,6 +89,14 @@ def _check_arguments(run_folder: Path, out: Path, submodule: str | None) -> None
             f"only its script can build the model of {run_folder}; export a .ckpt, load that with "
             "`load_from_checkpoint`, and save the submodule from there"
         )
+
+
+def _lone_groups(pipeline: Pipeline, hooks: Hooks) -> dict[str, Group]:
+    """A plugin that changes the model may look at any group of the run, and finds itself alone in it."""
+    if not hooks.implementers("harness_transform_model"):
+        return {"world": Group([0], 0)}
+    layout = lay_out(Layout.uniform(count_devices(pipeline), pipeline.num_nodes), hooks)
+    return dict.fromkeys(layout, Group([0], 0))
 
 
 def _rest(reader: weights.Reader, path: Path, pick: str) -> dict[str, Any]:

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
 from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.attention import Cached
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.sources import Sources
@@ -47,6 +48,14 @@ class _FromConfigs(Sources):
     def load_transformer(self, longlive: Path | None = None) -> Any:
         return Sources(None, transformer=self._config("transformer")).load_transformer()
 
+    def map_transformer(self) -> tuple[Any, mapped.Values]:
+        transformer = self._empty_transformer()
+        return transformer, _zeros_for(transformer)
+
+    def map_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any, mapped.Values]:
+        encoder = self._empty_text_encoder(dtype)
+        return _longest_captions, encoder, _zeros_for(encoder)
+
     def load_vae(self) -> Any:
         return Sources(None, vae=self._config("vae")).load_vae()
 
@@ -55,6 +64,14 @@ class _FromConfigs(Sources):
 
         encoder = AutoModelForTextEncoding.from_config(UMT5Config(**self._config("text_encoder")), dtype=dtype)
         return _longest_captions, encoder.requires_grad_(False).eval()
+
+
+def _zeros_for(network: nn.Module) -> mapped.Values:
+    return {
+        (layer, name): torch.zeros((), dtype=each.dtype).expand(each.shape)
+        for layer in network.modules()
+        for name, each in layer.named_parameters(recurse=False)
+    }
 
 
 def _longest_captions(captions: Sequence[str], **_: object) -> SimpleNamespace:

@@ -50,28 +50,35 @@ class Sources:
 
     def map_transformer(self) -> tuple[WanTransformer3DModel, mapped.Values]:
         """The transformer on `meta`, and its weights. One that is not in safetensors files is loaded instead."""
-        from accelerate import init_empty_weights
-
         if self.transformer is None:
             with self._reading("transformer"):
                 if mapped.has_safetensors(folder := self._folder("transformer")):
-                    with init_empty_weights():  # it draws from the global generator just as `from_pretrained` does
-                        model: Any = WanTransformer3DModel.from_config(self._config("transformer"))
-                    return model.float(), mapped.values_for(model, folder)
+                    model = self._empty_transformer()
+                    return model, mapped.values_for(model, folder)
         return self.load_transformer(), {}
 
     def map_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any, mapped.Values]:
         """The tokenizer, and the encoder as `map_transformer` gives the transformer."""
-        from transformers import UMT5Config, UMT5EncoderModel
-
         with self._reading("text_encoder"):
             if not mapped.has_safetensors(folder := self._folder("text_encoder")):
                 return *self.load_text_encoder(dtype), {}
-            with torch.device("meta"):
-                encoder: Any = UMT5EncoderModel(UMT5Config.from_pretrained(folder))
-            encoder.to(dtype).requires_grad_(False).eval()
+            encoder = self._empty_text_encoder(dtype)
             values = mapped.values_for(encoder, folder)
         return self._load_tokenizer(), encoder, values
+
+    def _empty_transformer(self) -> Any:
+        from accelerate import init_empty_weights
+
+        with init_empty_weights():  # it draws from the global generator just as `from_pretrained` does
+            model: Any = WanTransformer3DModel.from_config(self._config("transformer"))
+        return model.float()
+
+    def _empty_text_encoder(self, dtype: torch.dtype) -> Any:
+        from transformers import UMT5Config, UMT5EncoderModel
+
+        with torch.device("meta"):
+            encoder: Any = UMT5EncoderModel(UMT5Config(**self._config("text_encoder")))
+        return encoder.to(dtype).requires_grad_(False).eval()
 
     def load_vae(self) -> Any:
         """In evaluation mode, and frozen."""
