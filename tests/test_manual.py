@@ -40,6 +40,7 @@ OWN_TESTS = {
     ("failures.md", "text"): 1,  # in launch/test_guard.py
     ("gather-buffer.md", "python"): 3,  # in plugins/gather_buffer/test_runs.py
     ("groups.md", "python"): 1,
+    ("large-models.md", "python"): 1,  # in training/test_meta.py
     ("pipelines.md", "text"): 1,
     ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch import LightningModule
 
 from tests.manual import blocks, form
 from tests.models import Data, Net
@@ -59,3 +60,33 @@ class Hasty(Net):
 def test_tf32_is_off_on_both_sides(tmp_path):
     result = harness_cli("verify", pipeline(tmp_path, model=target(Hasty)), "--steps", 1)
     assert result.status == 0, result.output
+
+
+def test_dropout_can_be_turned_off_on_both_sides(tmp_path):
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Net, dropout=0.5)), "--no-dropout")
+    assert result.status == 0, result.output
+
+
+class Adversarial(LightningModule):
+    def __init__(self, bias: float = 0.0):
+        super().__init__()
+        self.automatic_optimization, self.bias = False, bias
+        self.generator, self.critic = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+
+    def training_step(self, batch):
+        for sign, optimizer in zip((1, -1 - self.bias * self.global_rank), self.optimizers(), strict=True):
+            with optimizer.toggled_model():
+                optimizer.zero_grad()
+                self.manual_backward(sign * (self.critic(self.generator(batch["x"]))[:, 0] - batch["y"]).square().mean())
+                optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(each.parameters(), 0.01) for each in (self.generator, self.critic)]
+
+
+@pytest.mark.parametrize(("fsdp", "bias"), [(1, 0.0), (2, 0.0), (1, 1.0)], ids=["ddp", "fsdp", "wrong"])
+def test_each_optimizer_of_manual_optimization_is_compared(tmp_path, fsdp, bias):
+    path = pipeline(tmp_path, model=target(Adversarial, bias=bias), plugins={"mesh": {"fsdp": fsdp}})
+    result = harness_cli("verify", path, "--steps", 4)
+    assert result.status == bias, result.output
+    assert ("at step 1, first in the gradient of critic" if bias else "agrees with one process") in result.output

@@ -1,6 +1,7 @@
 """Split layers against one process."""
 
 import json
+import os
 
 import pytest
 import safetensors.torch
@@ -160,3 +161,24 @@ def test_ranks_are_numbered_by_dp_then_sp_then_tp(tmp_path):
     assert groups["sp"] == [[0, 2], [1, 3], [4, 6], [5, 7]]
     assert groups["dp"] == [[0, 4], [1, 5], [2, 6], [3, 7]]
     assert groups["fsdp"] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+class FromTheHub(Language):
+    def __init__(self, name: str):
+        from transformers import AutoModelForCausalLM
+
+        LightningModule.__init__(self)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, num_hidden_layers=4).train()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-4)
+
+
+@pytest.mark.skipif("HARNESS_TEST_HUB" not in os.environ, reason="downloads 270 MB; set HARNESS_TEST_HUB=1")
+@pytest.mark.parametrize(("devices", "fsdp"), [(2, 1), (4, 1), (4, 2)], ids=["tp", "tp x dp", "tp x fsdp"])
+def test_a_language_model_of_the_hub_agrees_with_one_process(tmp_path, devices, fsdp):
+    plan = {"model.model.layers.*.mlp.[gu]*_proj": "colwise", "model.model.layers.*.mlp.down_proj": "rowwise"}
+    plugins = {"mesh": {"tp": 2, "fsdp": fsdp}, "tensor_parallel": {"plan": plan}}  # its 3 key heads do not halve
+    model = target(FromTheHub, name="HuggingFaceTB/SmolLM2-135M-Instruct")
+    result = harness_cli("verify", pipeline(tmp_path, devices, model=model, plugins=plugins))
+    assert result.status == 0, result.output

@@ -6,9 +6,11 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import harness
 from harness.testing import load_weights
+from tests.manual import blocks
 from tests.models import Block, Data, Net
 from tests.support import assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target
 
@@ -146,3 +148,37 @@ def test_a_transformers_model_is_initialised_by_its_own_rules():
     torch.testing.assert_close(dict(built.named_buffers()), dict(real.named_buffers()))
     for name, each in built.named_parameters():
         torch.testing.assert_close(torch.std_mean(each), torch.std_mean(real.get_parameter(name)), atol=1e-3, rtol=0)
+
+
+def test_the_manuals_module_gets_the_values_of_its_layers_own_initialisation():
+    exec(blocks("large-models.md", "python")[0], names := {})
+    module = Net()
+    module.large = names["Large"](width=256, depth=2).layers
+    for each in fit(module).large.parameters():
+        assert each.abs().max().item() == pytest.approx(256**-0.5, rel=0.05)
+
+
+class Narrow(Net):
+    """A frozen model in bf16 with a norm in fp32, as `from_pretrained` gives it."""
+
+    def __init__(self, device: str = "meta"):
+        super().__init__()
+        with torch.device(device):
+            self.teacher = nn.Sequential(nn.Linear(4, 8).bfloat16(), nn.LayerNorm(8)).requires_grad_(False)
+        self.was_on_meta = device == "meta"
+
+    def on_train_start(self):
+        assert [each.weight.dtype for each in self.teacher] == [torch.bfloat16, torch.float32]
+        assert all(isinstance(each, DTensor) == self.was_on_meta for each in self.teacher.parameters())
+
+    def errors(self, batch):
+        return super().errors(batch | {"y": self.teacher(batch["x"].bfloat16())[:, 0].float()})
+
+
+@pytest.mark.ranks
+@pytest.mark.compat
+def test_a_frozen_model_is_sharded_in_bf16_from_weights_in_fp32(tmp_path):
+    source = save_in_shards(nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8)).state_dict(), tmp_path / "source")
+    start = {"weights_from": {"teacher": str(source)}}
+    alone = run(tmp_path / "alone", 1, model=target(Narrow, device="cpu"), **start)
+    assert_same_weights(run(tmp_path / "meta", 2, SHARDED, model=target(Narrow), **start), alone, atol=1e-5)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
@@ -37,6 +37,8 @@ class LoRA:
     alpha: PositiveInt = 32
     targets: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2")
     """The ends of the names of the layers to adapt."""
+    base_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The type in which the blocks' frozen linear layers are held. Autocast rounds them to bfloat16 in any case."""
 
 
 class VideoDiffusion(WithEncoders):
@@ -103,12 +105,22 @@ class VideoDiffusion(WithEncoders):
         if not self.in_a_stage:
             self.load_encoders(vae=False, text=False)
             return
+        if self.lora is not None and self.lora.base_dtype == "bfloat16":
+            self._narrow_frozen_layers()
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, LatentCache):
             # The cache holds latents and embeddings, so only previews need the VAE, to decode.
             self.load_encoders(vae=self.rollout.previews > 0 and data.validates(), text=False)
         else:
             self.load_encoders(vae=True, text=True)
+
+    def _narrow_frozen_layers(self) -> None:
+        if not str(self.trainer.precision).startswith("bf16"):
+            message = "a base in bfloat16 needs `trainer.precision: bf16-mixed`; set that, or leave the base in float32"
+            raise harness.PipelineError(message, key="model.lora.base_dtype")
+        for layer in self.transformer.blocks.modules():
+            if isinstance(layer, torch.nn.Linear) and not layer.weight.requires_grad:
+                layer.bfloat16()
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         return self.adamw.configure(self)
