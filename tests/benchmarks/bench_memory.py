@@ -76,7 +76,11 @@ def growth(folder, action, device="meta", **sections):
 
     model = target(bench_memory.Large, out=str(folder / "peak"), device=device)
     stages = {"stage": {"action": action, **sections}}
-    common = {"data": None, "plugins": {"mesh": {"fsdp": RANKS}}, "trainer": {"max_steps": 1, "num_sanity_val_steps": 0}}
+    common = {
+        "data": None,
+        "plugins": {"mesh": {"fsdp": RANKS}},
+        "trainer": {"max_steps": 1, "num_sanity_val_steps": 0},
+    }
     result = harness_cli("run", pipeline(folder, RANKS, model=model, stages=stages, **common))
     assert result.status == 0, result.output
     ranks = [json.loads(file.read_text()) for file in folder.glob("peak-*")]

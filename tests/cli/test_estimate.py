@@ -55,7 +55,9 @@ class Huge(Net):
 
 
 def test_a_model_larger_than_the_machine_is_estimated(tmp_path):
-    stage = estimated(pipeline(tmp_path, 8, model=target(Huge), plugins={"mesh": {"fsdp": 8, "wrap": ["Block"]}}))["fit"]
+    stage = estimated(pipeline(tmp_path, 8, model=target(Huge), plugins={"mesh": {"fsdp": 8, "wrap": ["Block"]}}))[
+        "fit"
+    ]
     assert stage["problem"] is None
     assert stage["by_kind"]["state_bytes"]["weights"] == pytest.approx(4 * stage["parameters"] / 8, rel=0.01)
 

@@ -77,7 +77,9 @@ class Adversarial(LightningModule):
         for sign, optimizer in zip((1, -1 - self.bias * self.global_rank), self.optimizers(), strict=True):
             with optimizer.toggled_model():
                 optimizer.zero_grad()
-                self.manual_backward(sign * (self.critic(self.generator(batch["x"]))[:, 0] - batch["y"]).square().mean())
+                self.manual_backward(
+                    sign * (self.critic(self.generator(batch["x"]))[:, 0] - batch["y"]).square().mean()
+                )
                 optimizer.step()
 
     def configure_optimizers(self):

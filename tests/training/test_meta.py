@@ -110,7 +110,9 @@ def test_a_run_is_resumed_evaluated_and_exported(tmp_path):
     expected = load_weights(whole)
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "all.safetensors"), expected)
     torch.testing.assert_close(dict(torch.load(tmp_path / "all.ckpt")["state_dict"]), expected)
-    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "net.safetensors")["1.weight"], expected["net.1.weight"])
+    torch.testing.assert_close(
+        safetensors.torch.load_file(tmp_path / "net.safetensors")["1.weight"], expected["net.1.weight"]
+    )
 
 
 def fit(module):
