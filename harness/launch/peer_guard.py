@@ -193,7 +193,8 @@ class PeerGuard(Guard):
                     return
                 blocked = blocked + TICK if any(map(waits.is_collective, self._waits.frames())) else 0
         else:  # whoever started the ranks blames the one that exits first, which should be one that raised
-            self._wait_until(lambda: set(raised) <= self._peers.ended().keys(), 2 * TICK)
+            spawned = self._parent is not None and not self._parent_is_a_rank()  # no script follows the exception there
+            self._wait_until(lambda: set(raised) <= self._peers.ended().keys(), _UNWINDING if spawned else 2 * TICK)
             self._wait_until(lambda: not self._running_children(), _UNWINDING if raised else 2 * TICK)
         self._exit(status)
 

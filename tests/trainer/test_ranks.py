@@ -94,6 +94,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, one_process, how, se
         ("python", ("SIGKILL", 0), {}, ["rank 0", "was killed"]),
         ("python", ("SIGSTOP", 1), {}, ["rank 1 does not answer", "rank 0 waits in"]),
         ("python", ("sleep", 0), {}, ["rank 0 kept the others waiting", "time.sleep(1000)"]),
+        ("python", ("raise", 0), {"strategy": "ddp_spawn"}, ["rank 0 raised", "ProcessRaisedException"]),
         ("torchrun", ("raise", 0), {}, ["rank 0 raised", "the loss is cursed"]),
         ("torchrun", ("SIGKILL", 1), {}, ["rank 1 was killed"]),
         ("torchrun", ("sleep", 1), {}, ["rank 1 kept the others waiting", "time.sleep(1000)"]),
