@@ -185,14 +185,16 @@ class PeerGuard(Guard):
 
     def _finish(self, status: int, raised: list[int]) -> None:
         """Exit, unless this rank is passing an exception on to its script and can do so without its peers."""
-        self._told.set()
         if self._reported:
+            self._told.set()
             blocked = 0.0
             while blocked < _DESERTED and not self._is_orphan():
                 if self._closed.wait(TICK):
                     return
                 blocked = blocked + TICK if any(map(waits.is_collective, self._waits.frames())) else 0
-        else:  # whoever started the ranks blames the one that exits first, which should be one that raised
+        else:
+            # Whoever started the ranks blames the one that exits first, which should be one that raised. If the main
+            # thread loses its connection to that rank meanwhile, it stays in `handle`.
             spawned = self._parent is not None and not self._parent_is_a_rank()  # no script follows the exception there
             self._wait_until(lambda: set(raised) <= self._peers.ended().keys(), _UNWINDING if spawned else 2 * TICK)
             self._wait_until(lambda: not self._running_children(), _UNWINDING if raised else 2 * TICK)

@@ -39,6 +39,10 @@ class Fault(Callback):
         if self.kind.startswith("SIG"):
             os.kill(os.getpid(), signal.Signals[self.kind])
 
+    def teardown(self, trainer, module, stage):
+        if self.kind == "raise last" and self.rank == trainer.global_rank:
+            raise ArithmeticError("the logger is cursed")
+
 
 def train(fault=(), leaves=None, attempts=1, dropout=0.0, batch_size=2, **arguments):
     """Writes what each rank ends with to `result-RANK.pt`."""

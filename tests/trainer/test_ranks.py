@@ -116,6 +116,12 @@ def test_a_fault_ends_the_job_and_is_named(tmp_path, how, fault, settings, words
     assert "Connection closed by peer" not in output
 
 
+def test_the_script_gets_the_exception_of_a_spawned_rank_0_and_not_that_of_a_rank_that_lost_the_store(tmp_path):
+    statuses, output = start(tmp_path, "python", fault=("raise last", 0), strategy="ddp_spawn")
+    assert all(statuses), output
+    assert "the logger is cursed" in output.partition("ProcessRaisedException: ")[2], output
+
+
 @pytest.mark.parametrize(("how", "rank"), [("python", 0), ("torchrun", 1)])
 def test_a_rank_whose_script_ends_early_is_named(tmp_path, how, rank):
     statuses, output = start(tmp_path, how, leaves=rank, pipeline={"output_dir": "run"})
