@@ -94,6 +94,7 @@ def test_two_ranks_give_the_result_of_one_process(tmp_path, one_process, how, se
         ("python", ("SIGKILL", 0), {}, ["rank 0", "was killed"]),
         ("python", ("SIGSTOP", 1), {}, ["rank 1 does not answer", "rank 0 waits in"]),
         ("python", ("sleep", 0), {}, ["rank 0 kept the others waiting", "time.sleep(1000)"]),
+        ("python", ("raise", 0), {"strategy": "ddp_spawn"}, ["rank 0 raised", "ProcessRaisedException"]),
         ("torchrun", ("raise", 0), {}, ["rank 0 raised", "the loss is cursed"]),
         ("torchrun", ("SIGKILL", 1), {}, ["rank 1 was killed"]),
         ("torchrun", ("sleep", 1), {}, ["rank 1 kept the others waiting", "time.sleep(1000)"]),
@@ -113,6 +114,12 @@ def test_a_fault_ends_the_job_and_is_named(tmp_path, how, fault, settings, words
     assert f"at step {STEP}" in output, output
     assert [word for word in words if word not in output] == [], output
     assert "Connection closed by peer" not in output
+
+
+def test_the_script_gets_the_exception_of_a_spawned_rank_0_and_not_that_of_a_rank_that_lost_the_store(tmp_path):
+    statuses, output = start(tmp_path, "python", fault=("raise last", 0), strategy="ddp_spawn")
+    assert all(statuses), output
+    assert "the logger is cursed" in output.partition("ProcessRaisedException: ")[2], output
 
 
 @pytest.mark.parametrize(("how", "rank"), [("python", 0), ("torchrun", 1)])
