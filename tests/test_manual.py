@@ -37,7 +37,7 @@ OWN_TESTS = {
     ("clusters.md", "text"): 1,  # in launch/test_nodes.py
     ("distvae.md", "python"): 1,
     ("distvae.md", "text"): 1,
-    ("failures.md", "text"): 1,  # in launch/test_guard.py
+    ("failures.md", "text"): 2,  # in launch/test_guard.py and training/test_nets.py
     ("gather-buffer.md", "python"): 3,  # in plugins/gather_buffer/test_runs.py
     ("groups.md", "python"): 1,
     ("pipelines.md", "text"): 1,

@@ -196,7 +196,7 @@ class PeerGuard(Guard):
             # Whoever started the ranks blames the one that exits first, which should be one that raised. If the main
             # thread loses its connection to that rank meanwhile, it stays in `handle`.
             spawned = self._parent is not None and not self._parent_is_a_rank()  # no script follows the exception there
-            self._wait_until(lambda: set(raised) <= self._peers.ended().keys(), _UNWINDING if spawned else 2 * TICK)
+            self._wait_until(lambda: set(raised) <= self._peers.reaped(), _UNWINDING if spawned else 2 * TICK)
             self._wait_until(lambda: not self._running_children(), _UNWINDING if raised else 2 * TICK)
         self._exit(status)
 

@@ -38,6 +38,10 @@ class Peers:
         others = {rank: None for rank in ended if rank not in codes}
         return others | {rank: code for rank, code in codes.items() if code is not None}
 
+    def reaped(self) -> set[int]:
+        """The ranks whose parent has seen them end, which it does only once the last of their threads has exited."""
+        return {rank for rank in self.ended() if rank in self.children or not self._processes[rank].is_running()}
+
     def family(self, rank: int) -> list[psutil.Process]:
         """A rank's process and its descendants, less the other ranks and theirs."""
         others = {each.pid for other, each in self._processes.items() if other != rank}

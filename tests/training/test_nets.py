@@ -11,6 +11,7 @@ import harness
 from harness.testing import load_weights
 from harness.training.checkpoints.folder import listed
 from harness.training.fingerprints import fingerprints
+from tests.manual import blocks
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, target
 
@@ -83,7 +84,7 @@ def test_the_step_the_rank_and_the_samples_are_named(tmp_path, where, fsdp):
     path = pipeline(tmp_path, data=IN_ORDER, trainer=trainer, checkpoint={"every_n_steps": 1, "keep": 1}, **sections)
     result = harness_cli("run", path)
     assert result.status == 1
-    assert f"The {where} of step 2 is not finite on rank 1 for the samples 18, 19." in result.output
+    assert blocks("failures.md", "text")[1].strip().replace("loss", where) in result.output
     assert [path.name for path in listed(tmp_path / "run/fit")] == ["step-00000002"]
 
 
