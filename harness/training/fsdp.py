@@ -76,6 +76,8 @@ def shard(module: LightningModule, context: Context, world: World, layout: Layou
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
         for name, whole in own.items():
             del home[id(whole)]
+            if unit.get_parameter(name) is whole:  # only inner units share it, and FSDP2 does not look into those
+                continue
             # Optimizers are built by marks such as `no_weight_decay`.
             vars(unit.get_parameter(name)).update(vars(whole))
             Replaced.turn(whole, unit, name)

@@ -38,6 +38,21 @@ class TiedLanguageModel(Style):
         self.log("first logit", self.head(self.embed(torch.tensor([0])))[0, 0])
 
 
+class SharedMatrices(Style):
+    """Two children share a matrix, and so do two blocks. Each has other parameters of its own."""
+
+    wrap = ("Layer",)
+
+    def build(self):
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.net = nn.Sequential(nn.Linear(4, 8), Layer(), Layer(), nn.Linear(8, 1))
+        self.second.weight = self.first.weight
+        self.net[2].inner[0].weight = self.net[1].inner[0].weight
+
+    def loss(self, batch):
+        return super().loss(batch | {"x": self.second(self.first(batch["x"]).tanh())})
+
+
 class AdaptedTransformer(Style):
     """A peft model, whose `generate` is called in a step and in a hook."""
 

@@ -21,6 +21,7 @@ STOPS = (2, 4, 7, 9)
 DEEP_IN_FSDP2 = {
     *("TiedLanguageModel", "AngularMargin", "MixtureOfExpertsInBlocks", "MomentumContrast", "ForcedWeightNorm"),
     *("Variational", "MixedTypes", "ShardsItsTeacher", "GradientPenalty", "EditsRows", "EarlyList", "MaskedGradients"),
+    "SharedMatrices",
 }
 """Those that rely most on torch's private names, and so run on the oldest torch too."""
 
