@@ -169,12 +169,12 @@ class PeerGuard(Guard):
         elif not number:
             key = f"printed/{self._job.places[self.rank].node}"
             self._wait_until(lambda: self.board.store.check([key]), self._time_to_report())
-        self.board.store.set(f"told/{self.rank}", "")
         # The store ends with rank 0, and a rank that exits early would look like a further death.
         hearers = range(len(self._job.places)) if self.rank == 0 else self._peers.ranks
         alive = [rank for rank in hearers if self.board.read(f"concluded/{rank}") is not None]
         raised = [rank for rank in self._peers.ranks if self.board.read(f"raised/{rank}") is not None]
         left = self._left()  # these are on their way out, and killing them would only change the job's status
+        self.board.store.set(f"told/{self.rank}", "")
         with suppress(DistError):
             patience = postmortem.patience(len(self._job.places))
             self._wait_until(lambda: self.board.store.check([f"told/{rank}" for rank in alive]), patience)
@@ -185,18 +185,19 @@ class PeerGuard(Guard):
 
     def _finish(self, status: int, raised: list[int]) -> None:
         """Exit, unless this rank is passing an exception on to its script and can do so without its peers."""
+        if self.rank not in raised:
+            # Whoever started the ranks blames the one that exits first, which should be one that raised. Spawned ranks
+            # get longer for that, since no script of theirs goes on after the exception.
+            spawned = self._parent is not None and not self._parent_is_a_rank()
+            self._wait_until(lambda: set(raised) <= self._peers.reaped(), _UNWINDING if spawned else 2 * TICK)
+        self._told.set()
         if self._reported:
-            self._told.set()
             blocked = 0.0
             while blocked < _DESERTED and not self._is_orphan():
                 if self._closed.wait(TICK):
                     return
                 blocked = blocked + TICK if any(map(waits.is_collective, self._waits.frames())) else 0
         else:
-            # Whoever started the ranks blames the one that exits first, which should be one that raised. If the main
-            # thread loses its connection to that rank meanwhile, it stays in `handle`.
-            spawned = self._parent is not None and not self._parent_is_a_rank()  # no script follows the exception there
-            self._wait_until(lambda: set(raised) <= self._peers.reaped(), _UNWINDING if spawned else 2 * TICK)
             self._wait_until(lambda: not self._running_children(), _UNWINDING if raised else 2 * TICK)
         self._exit(status)
 

@@ -367,7 +367,9 @@ class Convolutional(Style):
 class Spectral(nn.Module):
     def __init__(self):
         super().__init__()
-        self.modes, self.gain = nn.Parameter(torch.randn(3, dtype=torch.cfloat)), nn.Parameter(torch.ones(4).double())
+        # The DDP of older torch cannot broadcast complex weights over gloo.
+        self.modes = nn.Parameter(torch.randn(3, dtype=torch.cfloat if torch.__version__ >= "2.11" else torch.float))
+        self.gain = nn.Parameter(torch.ones(4).double())
         self.mix = mlp()
 
     def forward(self, x):
