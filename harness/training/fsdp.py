@@ -92,6 +92,8 @@ def shard(module: LightningModule, context: Context, layout: Layout) -> None:
         fully_shard(unit, mesh=mesh, ignored_params=ignored, **chosen)
         for name, whole in own.items():
             del home[id(whole)]
+            if unit.get_parameter(name) is whole:  # only inner units share it, and FSDP2 does not look into those
+                continue
             # Optimizers are built by marks such as `no_weight_decay`.
             vars(unit.get_parameter(name)).update(vars(whole))
             Replaced.turn(whole, unit, name)
