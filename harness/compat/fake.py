@@ -106,14 +106,14 @@ def group_of(arguments: dict[str, Any]) -> Any:
 
 def is_sum(reduction: Any) -> bool:
     """For the `reduce_op` of a collective operator, which is not the class that Python passes."""
-    return bool(reduction.op() == int(dist.ReduceOp.SUM))
+    return bool(reduction.op() == int(dist.ReduceOp.SUM))  # type: ignore[call-overload]
 
 
 def finished_work(tensors: list[Tensor]) -> Any:
     """What a collective operator returns to be waited for. DDP takes its averaged buckets from the future."""
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
 
 
 def autocast_as_on_cuda(names: Iterable[str], kernel: Callable[[Any], Callable[..., Any]]) -> torch.library.Library:

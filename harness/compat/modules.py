@@ -19,7 +19,7 @@ def plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 def move_all_but_shards(module: nn.Module, device: torch.device) -> None:
     """`module.to(device)`, for a module whose shards are to stay on the host."""
-    module._apply(lambda each: each if isinstance(each, DTensor) else each.to(device))  # type: ignore[no-untyped-call]
+    module._apply(lambda each: each if isinstance(each, DTensor) else each.to(device))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ host and all others are on `meta`. Every rank draws the same values, and keeps i
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -103,13 +104,13 @@ def _calls(
         yield partial(getattr(model, _FOR_SUBMODULES), module)
 
 
-def _adapter_calls(layer: nn.Module, outer: list[nn.Module]) -> Iterator[Callable[[], object]]:
+def _adapter_calls(layer: Any, outer: list[Any]) -> Iterator[Callable[[], object]]:
     """LoRA's second matrix starts at zero, which the `Linear` that holds it does not know."""
-    configs = next((each.peft_config for each in reversed(outer) if hasattr(each, "peft_config")), {})
-    for name, config in configs.items():  # type: ignore[union-attr]
+    configs: dict[str, Any] = next((each.peft_config for each in reversed(outer) if hasattr(each, "peft_config")), {})
+    for name, config in configs.items():
         how = getattr(config, "init_lora_weights", None)
         if how in (True, "gaussian"):  # other kinds read the base weights; they stay unfilled, and are reported
-            yield partial(layer.reset_lora_parameters, name, how)  # type: ignore[arg-type]
+            yield partial(layer.reset_lora_parameters, name, how)
 
 
 def _takes(module: nn.Module, name: str, *arguments: object) -> bool:

@@ -152,7 +152,8 @@ def _check(name: str, layer: nn.Module, style: str, size: int, tied: set[nn.Para
     elif isinstance(layer, nn.Embedding) and (layer.padding_idx is not None or layer.max_norm or layer.sparse):
         problem = "has `padding_idx`, `max_norm` or `sparse`, which a split embedding does not keep to"
     else:
-        inputs, outputs = layer.weight.shape if isinstance(layer, nn.Embedding) else layer.weight.shape[::-1]
+        shape = layer.get_parameter("weight").shape
+        inputs, outputs = shape if isinstance(layer, nn.Embedding) else shape[::-1]
         features = outputs if style.startswith("colwise") else inputs
         if features % size == 0 or (style == "colwise_rep" and _leaves_none_empty(features, size)):
             return

@@ -1,6 +1,7 @@
 """`mesh.param_dtype`, `reshard` and `offload`."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,8 +27,7 @@ class Counting(Callback):
             self._profile.__exit__(None, None, None)
             names = [each.name for each in vars(self).pop("_profile").events() if each.name.startswith("c10d::")]
             counts = {kind: sum(kind in name for name in names) for kind in ("allgather", "reduce_scatter")}
-            with open(f"{trainer.default_root_dir}/counts-{trainer.global_rank}", "w") as file:
-                json.dump(counts, file)
+            Path(trainer.default_root_dir, f"counts-{trainer.global_rank}").write_text(json.dumps(counts))
 
 
 def run(folder, mesh, model=Net, **trainer):

@@ -35,7 +35,7 @@ def imitate_kernels() -> None:
         """With dropout the CPU would keep all scores, where a GPU's fused kernels keep a seed."""
         return attend(query, key, value, attn_mask, 0.0, *args, **kwargs)
 
-    functional.scaled_dot_product_attention = fused  # type: ignore[assignment]
+    functional.scaled_dot_product_attention = fused
 
 
 def imitate_optimizers(optimizers: Iterable[Optimizer]) -> None:

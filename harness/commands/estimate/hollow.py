@@ -32,7 +32,7 @@ class Hollow(fake.DispatchMode):
     """Stands between a stage and torch's kernels, and counts what the kernels would have done."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger()
         self.readers = Readers(self.ledger)
         self.traffic = Traffic(self.ledger)
@@ -66,7 +66,7 @@ class Hollow(fake.DispatchMode):
 
     def _one_by_one(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Shapes and shardings take seconds for a list of all parameters, but few of its members differ."""
-        results = []
+        results: list[Tensor] = []
         with self:
             for number in range(len(args[0])):
                 members = [each[number : number + 1] if isinstance(each, list | tuple) else each for each in args]

@@ -119,7 +119,11 @@ class Meter(Callback):
         self._steps.append((self._hollow.flops.copy(), self._hollow.sent.copy()))
         self._finish(self._figures(trainer))
 
-    on_predict_start, on_predict_epoch_end = on_test_start, on_test_epoch_end
+    def on_predict_start(self, trainer: Any, module: LightningModule) -> None:
+        self.on_test_start(trainer, module)
+
+    def on_predict_epoch_end(self, trainer: Any, module: LightningModule) -> None:
+        self.on_test_epoch_end(trainer, module)
 
     def _start(self, trainer: Any, module: LightningModule) -> None:
         self._offloaded, self._began = set(offloaded_parameters(module)), self._ledger.now

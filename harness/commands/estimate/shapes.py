@@ -102,7 +102,7 @@ class Shapes:
 
 def signature(values: Sequence[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
     """All of `values` that an outcome can depend on. The tensors among them are appended to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)

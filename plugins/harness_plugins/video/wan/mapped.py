@@ -61,4 +61,4 @@ def seeming_real(network: nn.Module) -> Iterator[None]:
         layer.weight = nn.Parameter(torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape))
     yield
     for layer, weight in weights.items():
-        layer.weight = weight.requires_grad_(layer.weight.requires_grad)  # type: ignore[assignment]
+        layer.weight = weight.requires_grad_(layer.weight.requires_grad)
