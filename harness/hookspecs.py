@@ -139,9 +139,9 @@ def harness_fsdp_options() -> Mapping[str, Any] | None:
 def harness_pretrained_weights(module: LightningModule) -> Mapping[str, Tensor] | None:
     """Return values for parameters and buffers that `module` has on the `meta` device, by their names in it.
 
-    Called on every rank if there are any, after they are sharded and before `weights_from` or a checkpoint is loaded
-    over them. It may not communicate. Return tensors that are mapped from files, as safetensors' are: each rank then
-    reads only its own part. Checkpoints leave out those that stay frozen.
+    Called on every rank if there are any, once they are sharded and while they are still on `meta`. `weights_from` or a
+    checkpoint is loaded over them. It may not communicate. Return tensors that are mapped from files, as safetensors'
+    are: each rank then reads only its own part. Checkpoints leave out those that stay frozen.
     """
 
 

@@ -179,8 +179,10 @@ def _ranks_of(parameter: Tensor) -> set[int]:
 
 
 def is_split_by_tensor_peers(parameter: Tensor, context: Context) -> bool:
+    if not isinstance(parameter, DTensor):
+        return False
     peers = topology(context).tensor_peers
-    return isinstance(parameter, DTensor) and peers.size > 1 and _ranks_of(parameter) == set(peers.ranks)
+    return peers.size > 1 and _ranks_of(parameter) == set(peers.ranks)
 
 
 def _averaging_group(name: str, parameter: nn.Parameter, context: Context) -> Group | None:

@@ -57,10 +57,10 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     strategy.note_sharding(by_us=fsdp.was_sharded(module, layout))
 
     # As in Lightning, weights are loaded before DDP wraps the module, since `on_load_checkpoint` may add parameters.
-    device = strategy.root_device
+    device, offered = strategy.root_device, _ask_for_pretrained(module, context)
     with empty.allocated(module, device, torch.device("cpu") if fsdp.offloads(module) else device) as were_on_meta:
         if were_on_meta:
-            samples |= _load_pretrained(module, were_on_meta, context, sampled=samples)
+            samples |= _load_pretrained(module, were_on_meta, offered, context, sampled=samples)
         reproducible = restorer.load_weights(trainer, samples, frozen_names)
         if were_on_meta:
             unfilled = empty.unfilled(module, trainer.world.control)
@@ -110,21 +110,29 @@ def transform(module: LightningModule, context: Context) -> None:
 def load_whole(module: LightningModule, context: Context, load: Callable[[Samples], None]) -> None:
     """The loading alone, for a process without a Trainer. `load` gets samples of the parameters, and fills them."""
     samples, cpu = frozen.sample_parameters(module) | _sample_the_rest(module, context), torch.device("cpu")
+    offered = _ask_for_pretrained(module, context)
     with empty.allocated(module, cpu, cpu) as were_on_meta:
         if were_on_meta:
-            samples |= _load_pretrained(module, were_on_meta, context, sampled=samples)
+            samples |= _load_pretrained(module, were_on_meta, offered, context, sampled=samples)
         load(samples)
         unfilled = empty.unfilled(module, context.groups["world"])
         initialise(module, unfilled, {}, seeding.derive(context.stage.seed, "initialise"))
 
 
+def _ask_for_pretrained(module: LightningModule, context: Context) -> dict[str, Tensor]:
+    """The plugins are asked while they can still see which tensors are on `meta`."""
+    answers = context.hook.harness_pretrained_weights(module=module) if empty.on_meta(module) else []
+    return {name: value for answer in answers for name, value in answer.items()}
+
+
 def _load_pretrained(
-    module: LightningModule, were_on_meta: Mapping[str, Tensor], context: Context, sampled: Collection[str]
+    module: LightningModule,
+    were_on_meta: Mapping[str, Tensor],
+    offered: dict[str, Tensor],
+    context: Context,
+    sampled: Collection[str],
 ) -> Samples:
-    """Fill in what the plugins offer, and return samples of it for those stored names that are `sampled`."""
-    offered: dict[str, Tensor] = {}
-    for answer in context.hook.harness_pretrained_weights(module=module):
-        offered |= answer
+    """Fill in what was `offered`, and return samples of it for those stored names that are `sampled`."""
     empty.fill_pretrained(were_on_meta, offered)
     source_of = {were_on_meta[name]: value for name, value in offered.items()}
     filled = {name: each for name, each in tensors.parameters(module).items() if name in sampled and each in source_of}
@@ -132,6 +140,7 @@ def _load_pretrained(
     everyone = context.groups["world"]
     mine = [name for name, rank in tensors.balance(filled, everyone.size).items() if rank == everyone.rank]
     samples = {name: frozen.sample_as(filled[name], source_of[filled[name]]) for name in mine}
+    offered.clear()  # or its files would stay mapped for the whole stage
     return {name: each for part in everyone.all_gather_object(samples) for name, each in part.items()}
 
 

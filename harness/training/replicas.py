@@ -76,7 +76,8 @@ def _first_difference(world: World, named: Mapping[str, Tensor]) -> str | None:
     everyones = world.control.all_gather_object(mine, label="the weights' fingerprints")
     differing = _differing(everyones)
     if not differing:
-        return "they have other parameters"
+        names = {frozenset(name for name, _ in each) for each in everyones}
+        return "they have other parameters" if len(names) > 1 else None
     order = {name: number for number, name in enumerate(named)}
     key = min(differing, key=lambda key: order.get(key[0], len(order)))
     values = {rank: each[key] for rank, each in enumerate(everyones) if key in each}
@@ -93,12 +94,15 @@ def _differing(everyones: Sequence[Mapping[Key, object]]) -> list[Key]:
     return list(dict.fromkeys(key for key, value in pairs if first.setdefault(key, value) != value))
 
 
-def _part(parameter: Tensor) -> tuple[int, ...]:
+def _part(parameter: Tensor) -> tuple[tuple[str | int, int], ...]:
     """Which shard of a parameter this rank holds. Ranks with the same answer should hold the same values."""
     if not isinstance(parameter, DTensor):
         return ()
-    place = parameter.device_mesh.get_coordinate() or ()
-    return tuple(at for at, how in zip(place, parameter.placements, strict=False) if not how.is_replicate())
+    mesh = parameter.device_mesh
+    dimensions = zip(
+        mesh.mesh_dim_names or range(mesh.ndim), mesh.get_coordinate() or (), parameter.placements, strict=False
+    )
+    return tuple((name, at) for name, at, how in dimensions if not how.is_replicate())
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
@@ -72,9 +72,15 @@ def _split(layer: nn.Module, style: str, parallelize: Callable[..., object]) -> 
     if isinstance(layer, nn.Embedding) and style == "rowwise":  # its input is indices, which all ranks have whole
         style = "rowwise_rep"
     parallelize(layer, parallelize_plan=_STYLES[style]())
+    layer.register_forward_hook(_as_plain_tensor)
     # torch makes new parameters, and in some versions trainable ones of those that were frozen.
     for name, parameter in layer.named_parameters():
         vars(parameter.requires_grad_(before[name].requires_grad)).update(vars(before[name]))
+
+
+def _as_plain_tensor(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """torch returns a collective's result in a tensor subclass, which would end up in predictions and checkpoints."""
+    return output if type(output) is Tensor else output.clone()
 
 
 def _matching(module: nn.Module, pattern: str) -> list[str]:

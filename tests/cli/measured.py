@@ -48,12 +48,12 @@ class Transformer(LightningModule):
 
 
 class Sequences(LightningDataModule):
-    def __init__(self, batch_size: int = 8):
+    def __init__(self, batch_size: int = 8, size: int = 128):
         super().__init__()
-        self.batch_size = batch_size
+        self.batch_size, self.size = batch_size, size
 
     def train_dataloader(self):
-        return DataLoader(TensorDataset(torch.randn(128, 8, TOKENS)), self.batch_size)
+        return DataLoader(TensorDataset(torch.randn(self.size, 8, TOKENS)), self.batch_size)
 
 
 _ATTENTION = {
@@ -66,30 +66,34 @@ _SIZES = {"float": 4, "c10::BFloat16": 2, "unsigned char": 1, "int": 4, "long in
 
 
 class Measuring(Callback):
-    """Profiles two optimizer steps from before the module gets any, and counts the FLOPs of the third."""
+    """Follows the memory through two optimizer steps, the third's collectives, and the fourth's FLOPs."""
 
     def __init__(self):
         self._scope = ExitStack()
 
     def setup(self, trainer, module, stage):
-        self._built = sum(each.nbytes for each in module.parameters())
-        self._profile = self._scope.enter_context(profile(profile_memory=True, record_shapes=True))
+        self._found = {"built": sum(each.nbytes for each in module.parameters()), "events": []}
+        self._profile = self._scope.enter_context(profile(profile_memory=True))
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if batch_idx == trainer.accumulate_grad_batches:
-            torch.zeros(()).erfinv()  # marks the start of the second step in the profile
         if batch_idx == 2 * trainer.accumulate_grad_batches:
-            self._scope.close()
+            self._end_profile(trainer)
+            self._profile = self._scope.enter_context(profile(record_shapes=True))
+        if batch_idx == 3 * trainer.accumulate_grad_batches:
+            self._end_profile(trainer)
             self._flops = self._scope.enter_context(FlopCounterMode(display=False, custom_mapping=_ATTENTION))
+
+    def _end_profile(self, trainer):
+        self._scope.close()
+        trace = Path(trainer.default_root_dir, f"trace-{trainer.global_rank}.json")
+        vars(self).pop("_profile").export_chrome_trace(str(trace))
+        self._found["events"].append(json.loads(trace.read_text())["traceEvents"])
 
     def on_train_epoch_end(self, trainer, module):
         self._scope.close()
+        found = vars(self).pop("_found") | {"step_flops": vars(self).pop("_flops").get_total_flops()}
         if trainer.is_global_zero:
-            self._profile.export_chrome_trace(trace := f"{trainer.default_root_dir}/trace.json")
-            events = json.loads(Path(trace).read_text())["traceEvents"]
-            found = {"built": self._built, "step_flops": self._flops.get_total_flops(), "events": events}
             Path(trainer.default_root_dir, "measured.json").write_text(json.dumps(found))
-        del self._profile, self._flops
 
 
 def _peak(events, built):
@@ -98,10 +102,9 @@ def _peak(events, built):
 
 
 def _sent(events, ranks):
-    """What a ring would send for the collectives of the second step."""
-    began = next(each["ts"] for each in events if each["name"] == "aten::erfinv")
+    """What a ring would send for the collectives among `events`."""
     share, total = (ranks - 1) / ranks, 0
-    for each in (each for each in events if each["name"].startswith("c10d::") and each["ts"] > began):
+    for each in (each for each in events if each["name"].startswith("c10d::")):
         shapes, types = each["args"]["Input Dims"], each["args"]["Input type"]
         if each["name"] == "c10d::allreduce_":
             total += 2 * share * 4 * sum(map(math.prod, shapes[0]))
@@ -113,7 +116,7 @@ def _sent(events, ranks):
 def job(folder, devices, mesh, *, model=None, trainer=None, **sections):
     plugins = {"mesh": mesh | ({"wrap": ["Layer"]} if "fsdp" in mesh else {})}
     sections = {"model": target(Transformer, **model or {}), "data": target(Sequences), "plugins": plugins} | sections
-    return pipeline(folder, devices, trainer={"max_steps": 3} | (trainer or {}), **sections)
+    return pipeline(folder, devices, trainer={"max_steps": 4} | (trainer or {}), **sections)
 
 
 def estimated(path, *options, status=0):
@@ -129,8 +132,8 @@ def measured(folder, devices, mesh, *, trainer=None, **sections):
     stored = (folder / "run/fit/checkpoints").glob("*/tensors/*.distcp")
     return {
         "step_flops": found["step_flops"],
-        "sent_bytes": _sent(found["events"], devices),
-        "device_bytes": _peak(found["events"], 0 if "fsdp" in mesh else found["built"]),
+        "sent_bytes": _sent(found["events"][1], devices),
+        "device_bytes": _peak(found["events"][0], 0 if "fsdp" in mesh else found["built"]),
         "checkpoint_bytes": sum(each.stat().st_size for each in stored),
     }
 

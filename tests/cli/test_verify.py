@@ -75,7 +75,7 @@ class Adversarial(LightningModule):
 
     def training_step(self, batch):
         for sign, optimizer in zip((1, -1 - self.bias * self.global_rank), self.optimizers(), strict=True):
-            with optimizer.toggled_model():
+            with optimizer.toggle_model():
                 optimizer.zero_grad()
                 self.manual_backward(
                     sign * (self.critic(self.generator(batch["x"]))[:, 0] - batch["y"]).square().mean()

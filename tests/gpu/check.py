@@ -83,7 +83,8 @@ def main():
             return 1
 
         workers = min(os.cpu_count() // 2, 6)
-        tests = ["-m", "gpu", "--spawn", "-q", "-n", workers, "--tb=short", *["--rehearse"] * options.rehearse]
+        tests = ["-m", "gpu", "--spawn", "-q", "-n", workers, "--tb=short", "-raP", "--durations=10"]
+        tests += ["--rehearse"] * options.rehearse
         quickstart = [f"output_dir={scratch}/quickstart", f"trainer.accelerator={device}", "trainer.devices=1"]
         quickstart += ["plugins.distvae.size=1"]
         if options.rehearse:
@@ -95,7 +96,7 @@ def main():
         }
         passed = [step.passes(end and end - SECONDS_FOR_WAN, shown) for step, shown in side_by_side.items()]
         # Alone on the GPU, since it is timed.
-        passed.append(start("wan", "-m", "tests.gpu.wan", scratch, "--device", device).passes(end, 3))
+        passed.append(start("wan", "-m", "tests.gpu.wan", scratch, "--device", device).passes(end, 5))
 
     print(f"{sum(passed)} of {len(passed)} steps passed in {time.monotonic() - started:.0f} s. Logs: {out}")
     return int(not all(passed))

@@ -8,6 +8,8 @@ import json
 import resource
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -92,6 +94,13 @@ def write_clips(folder, height, width):
         (folder / f"{number}.txt").write_text("a wave")
 
 
+def estimate(overrides):
+    """Starts `harness estimate`, which needs no GPU and so runs beside the job."""
+    settings = [f"{key}={json.dumps(value)}" for key, value in overrides.items()]
+    command = [sys.executable, "-m", "harness", "estimate", "wan-1.3b-lora", "--json", *settings]
+    return subprocess.Popen(command, stdout=subprocess.PIPE)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)
@@ -108,13 +117,17 @@ def main():
         "trainer.val_check_interval": None,
         "trainer.callbacks": [{"_target_": "tests.gpu.wan.Meter"}],
     }
+    estimates = estimate(overrides | {"trainer.callbacks": []})
     folder = harness.run("wan-1.3b-lora", overrides)
+    estimated = json.loads(estimates.communicate()[0])["stages"]
     print(f"{'Full size' if size is FULL else 'Tiny'}, on {options.device}; both include the VAE:")
     for stage, work in (("train", "a training step"), ("sample", f"a rollout of {FRAMES} frames, 4 guided steps")):
         figures = json.loads((folder / stage / "meter.json").read_text())
         flops, seconds = figures["flops"] / 1e12, figures["seconds"]
         rate, peak = flops / seconds, figures["peak"] / 2**30
         print(f"{work}: {seconds:.3g} s, {flops:.4g} TFLOP, {rate:.4g} TFLOP/s, peak memory {peak:.1f} GiB")
+        shares = estimated[stage]["step_flops"] / figures["flops"], estimated[stage]["device_bytes"] / figures["peak"]
+        print("  `harness estimate` gives {:.3f} of those FLOPs and {:.3f} of that memory".format(*shares))
 
 
 if __name__ == "__main__":

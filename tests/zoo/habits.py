@@ -77,7 +77,7 @@ class Replaying(Style):
     def training_step(self, batch):
         x = batch["x"].lerp(self.pool.swap(batch["x"]), self.mixing.beta(1, 1))
         self.running += 0.01
-        return self.loss(batch | {"x": x + self.running + torch.randn(x.shape, generator=self.noise) / 10})
+        return self.loss(batch | {"x": x + self.running + torch.randn(x.shape, generator=self.noise).to(x) / 10})
 
 
 class SavesItsOwn(Style):
@@ -89,7 +89,7 @@ class SavesItsOwn(Style):
         self.net, self.hidden = mlp(), torch.zeros(4)
 
     def training_step(self, batch):
-        self.hidden = (self.hidden + batch["x"].mean(0)) / 2
+        self.hidden = (self.hidden.to(self.device) + batch["x"].mean(0)) / 2
         return self.loss(batch | {"x": batch["x"] + self.hidden})
 
     def on_save_checkpoint(self, checkpoint):

@@ -95,7 +95,7 @@ class Averager(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         for average, weight in zip(self.average.parameters(), module.net.parameters(), strict=True):
             average.lerp_(weight.detach(), 0.5)
-        module.target = float(self.average(torch.ones(4)))
+        module.target = float(self.average(torch.ones(4, device=module.device)))
 
 
 class AverageInACallback(Style):

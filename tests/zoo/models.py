@@ -35,7 +35,7 @@ class TiedLanguageModel(Style):
         return F.cross_entropy(self.head(hidden).transpose(1, 2), batch["tokens"][:, 1:])
 
     def on_validation_epoch_end(self):
-        self.log("first logit", self.head(self.embed(torch.tensor([0])))[0, 0])
+        self.log("first logit", self.head(self.embed(torch.tensor([0], device=self.device)))[0, 0])
 
 
 class SharedMatrices(Style):
@@ -77,7 +77,7 @@ class AdaptedTransformer(Style):
         self.log("token", self.continued(batch["tokens"]).float().mean())
 
     def on_validation_epoch_end(self):
-        self.log("sample", self.continued(torch.tensor([[1, 2]])).float().mean())
+        self.log("sample", self.continued(torch.tensor([[1, 2]], device=self.device)).float().mean())
 
 
 class Recurrent(Style):
@@ -116,7 +116,7 @@ class Contrastive(Style):
         self.logit_scale.data.clamp_(0, 0.98)
         pair = F.normalize(self.image(batch["x"])), F.normalize(self.text(batch["tokens"]))
         images, texts = (self.all_gather(each, sync_grads=True).view(-1, 4) for each in pair)
-        return F.cross_entropy(self.logit_scale.exp() * images @ texts.T, torch.arange(len(images)))
+        return F.cross_entropy(self.logit_scale.exp() * images @ texts.T, torch.arange(len(images)).to(self.device))
 
     def optimizer(self, parameters):
         return torch.optim.SGD(parameters, 0.05, momentum=0.9, foreach=True)
@@ -158,7 +158,7 @@ class Experts(nn.Module):
         self.router, self.experts = nn.Linear(4, 5), nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
 
     def forward(self, x):
-        gates, chosen = (self.router(x) - torch.tensor([0, 0, 0, 0, 0.8])).softmax(1).max(1)
+        gates, chosen = (self.router(x) - x.new_tensor([0, 0, 0, 0, 0.8])).softmax(1).max(1)
         out = torch.zeros_like(x)
         for number in chosen.unique():
             rows = chosen == number
@@ -199,7 +199,8 @@ class EmptyBatches(Style):
     per_sample = False
 
     def loss(self, batch):
-        return torch.zeros((), requires_grad=True) if batch["index"][0] in (4, 16, 20) else super().loss(batch)
+        skips = batch["index"][0] in (4, 16, 20)
+        return batch["x"].new_zeros((), requires_grad=True) if skips else super().loss(batch)
 
 
 class Bootstrapped(Style):
@@ -338,7 +339,7 @@ class Variational(Style):
         return F.mse_loss(decoded, batch["x"]) + (mean.square() + log_variance.exp() - log_variance).mean() / 10
 
     def on_train_epoch_end(self):
-        self.log("sample", self.vae.decode(torch.ones(1, 2)).mean())
+        self.log("sample", self.vae.decode(torch.ones(1, 2, device=self.device)).mean())
 
 
 class PhysicsInformed(Style):
@@ -389,7 +390,7 @@ class MarkedParameters(Style):
     def build(self):
         self.net = mlp()
         self.net[0].weight.no_weight_decay = True
-        self.net[2].weight.register_hook(lambda gradient: gradient * (torch.arange(8) < 4))
+        self.net[2].weight.register_hook(lambda gradient: gradient * (torch.arange(8) < 4).to(self.device))
         self.slow = [self.net[0].bias, self.net[2].bias]
 
     def configure_optimizers(self):
@@ -403,7 +404,7 @@ class EditsRows(Style):
 
     def on_fit_start(self):
         if self.trainer.ckpt_path is None:
-            nn.init.normal_(self.net[0].weight, generator=torch.Generator().manual_seed(0))
+            nn.init.normal_(self.net[0].weight, generator=torch.Generator(self.device).manual_seed(0))
             nn.init.ones_(self.net[0].bias.data[2:7])
 
     def on_train_batch_end(self, *_):
@@ -425,7 +426,7 @@ class EarlyList(Style):
 
 class MaskedGradients(Style):
     def on_train_start(self):
-        self.net[0].weight.register_hook(lambda gradient: gradient * (torch.arange(8)[:, None] % 2))
+        self.net[0].weight.register_hook(lambda gradient: gradient * (torch.arange(8)[:, None] % 2).to(self.device))
 
 
 class Compiled(Style):

@@ -32,7 +32,7 @@ ON_HOST = (Kind.BUILT, Kind.DATA, Kind.OFFLOADED)
 class Allocation(weakref.ref[UntypedStorage]):
     """The record of one storage, which outlives it."""
 
-    __slots__ = ("key", "kind", "known", "size", "written")
+    __slots__ = ("is_emptied", "key", "kind", "known", "size", "written")
     key: int
     size: int
     kind: Kind
@@ -41,6 +41,8 @@ class Allocation(weakref.ref[UntypedStorage]):
     """Whether the storage holds the values that a real run would have."""
     written: bool
     """Whether an operator has changed it since this flag was last cleared."""
+    is_emptied: bool
+    """Whether FSDP2 has freed it, where it could not really be resized."""
 
 
 class Ledger:
@@ -86,22 +88,28 @@ class Ledger:
 
     def follow_resizing(self) -> None:
         """FSDP2 frees and restores gathered weights by resizing their storages, which is no operator."""
-        resize = UntypedStorage.resize_
+        resize, size_of = UntypedStorage.resize_, UntypedStorage.size
 
         def resize_(storage: UntypedStorage, size: int) -> Any:
-            result = resize(storage, size)
+            if storage.resizable():
+                resize(storage, size)
+            else:  # it is larger than this machine's memory, and keeps its address space
+                self._note(storage).is_emptied = not size
             self._note(storage).kind = Kind.EXCHANGE
-            return result
+            return storage
 
-        UntypedStorage.resize_ = resize_  # type: ignore[assignment, method-assign]
+        def size(storage: UntypedStorage) -> Any:
+            return size_of(storage) if storage.resizable() else self._note(storage).size
+
+        UntypedStorage.resize_, UntypedStorage.size = resize_, size  # type: ignore[assignment, method-assign]
 
     def _note(self, storage: UntypedStorage) -> Allocation:
         allocation = self._alive.get(id(storage))
         if allocation is None:
             allocation = self._alive[id(storage)] = Allocation(storage, self._release)
             allocation.key, allocation.size, allocation.kind = id(storage), 0, self.kind
-            allocation.known, allocation.written = True, False
-        if change := storage.nbytes() - allocation.size:
+            allocation.known, allocation.written, allocation.is_emptied = True, False, False
+        if change := (0 if allocation.is_emptied else storage.nbytes()) - allocation.size:
             allocation.size += change
             self._events.append((allocation, change))
         return allocation

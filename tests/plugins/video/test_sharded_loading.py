@@ -19,7 +19,8 @@ class Inspecting:
     def harness_transform_model(self, module, context):
         layer = module.transformer.blocks[0].attn1.to_q
         assert layer.weight.dtype == self.dtype
-        assert layer.weight.is_meta == module.text_encoder.shared.weight.is_meta == (context.groups["fsdp"].size > 1)
+        assert layer.weight.is_meta == (context.groups["fsdp"].size > 1)
+        assert not module.in_a_stage or module.text_encoder.shared.weight.is_meta == layer.weight.is_meta
 
 
 def test_a_sharded_base_in_bf16_trains_as_a_whole_one_in_fp32_does_and_is_exported(tmp_path, wan21, clips):
