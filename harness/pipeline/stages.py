@@ -1,7 +1,9 @@
 """A pipeline once it is merged, resolved and checked. Everything here pickles, to be handed to the ranks."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +25,18 @@ class CheckpointSettings:
     """Also save frozen submodules that training has left unchanged."""
     allow_pickle: bool = False
     """Load state that holds arbitrary Python objects, which can run code."""
+    keep_every: PositiveInt | None = None
+    """Optimizer steps between milestones, which are saved in any case and never removed."""
+    every_n_minutes: PositiveFloat | None = None
+    """Also save once this long has passed since the last checkpoint."""
+
+    def outdated(self, steps: Collection[int]) -> list[int]:
+        """Those among the `steps` of a stage's checkpoints that are neither the newest nor milestones."""
+        ordered = sorted(steps)
+        # With several optimizers a step count can pass a multiple, so a milestone is the first at or after one.
+        every = self.keep_every or math.inf
+        milestones = {step for before, step in pairwise([0, *ordered]) if step // every > before // every}
+        return [step for step in ordered[: -self.keep] if step not in milestones]
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,8 @@ class Weights:
     """The name of an earlier stage, or an absolute path, which need not exist yet."""
     pick: str = "last"
     """`last`, `best`, or the name of a callback that keeps weights of its own, such as `ema`."""
+    url: str | None = None
+    """Where the weights are downloaded from. `source` is then the place of the download within the run folder."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +94,8 @@ class Stage:
     """
     origins: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     """The `file:line` or the override that set each dotted key."""
+    scratch: bool = False
+    """Whether it only tries something out, as `harness verify` and `fast_dev_run` do, in a folder that is not kept."""
 
 
 @dataclass(frozen=True)
