@@ -11,7 +11,7 @@ BUNDLE := dist/bundle
 demo: $(VENV)/.installed
 	$(BIN)/harness run quickstart
 
-test: lint
+test: lint $(BIN)/minio
 	$(BIN)/pytest -n 2
 
 quick: $(VENV)/.installed
@@ -55,6 +55,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[video,dev]'
 	touch $@
+
+# A real S3 server, which the mirror's tests start on the loopback.
+$(BIN)/minio: | $(VENV)/.installed
+	$(CONDA) create --quiet --yes --prefix $(abspath $(VENV))/minio --override-channels --channel conda-forge minio-server
+	ln -sf ../minio/bin/minio $@
 
 # conda-forge's Python and torch, and every other dependency at the floor that pyproject.toml declares.
 $(OLDEST)/.installed: pyproject.toml

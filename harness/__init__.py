@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from harness.hookspecs import DryRun, Share, hookimpl, hookspec
     from harness.layout import Layout
     from harness.pipeline import Stage, Target
+    from harness.records.downloads import download_run
     from harness.trainer.trainer import Trainer
     from harness.training.context import Batch, Context, context
 
@@ -29,6 +30,7 @@ __all__ = [
     "Target",
     "Trainer",
     "context",
+    "download_run",
     "hookimpl",
     "hookspec",
     "run",
@@ -46,6 +48,7 @@ _HOMES = {
     "Target": "pipeline",
     "Trainer": "trainer.trainer",
     "context": "training.context",
+    "download_run": "records.downloads",
     "hookimpl": "hookspecs",
     "hookspec": "hookspecs",
     "run": "commands.run.job",

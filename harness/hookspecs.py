@@ -199,6 +199,32 @@ def harness_load_state(folder: Path, groups: Mapping[str, Group]) -> None:
     """
 
 
+@hookspec
+def harness_checkpoint_saved(folder: Path) -> None:
+    """See the checkpoint in `folder`, which has just become whole. The outdated ones have been removed.
+
+    Called on rank 0, in the thread that writes checkpoints, so it may not communicate. Training goes on meanwhile, but
+    the next checkpoint waits for it. A `Stage.scratch` calls neither this hook nor the next two.
+    """
+
+
+@hookspec
+def harness_fetch_run(folder: Path) -> None:
+    """Fill the run folder `folder`, which holds no run yet, with one from elsewhere. The job then continues that.
+
+    Called before anything reads the folder, in the one process that holds it: the first launcher, or a script's rank 0.
+    It may not communicate, and the instance need not be one that a rank uses.
+    """
+
+
+@hookspec
+def harness_release_run(folder: Path) -> None:
+    """See the run folder as a job, or a script's call, leaves it: finished, stopped or failed.
+
+    Called in the same process as `harness_fetch_run`, once the run's records are written. It may not communicate.
+    """
+
+
 @hookspec(firstresult=True)
 def harness_export(module: LightningModule, folder: Path) -> Path | None:
     """Write `module` to `folder` in a format of its own, and return what was written. One answer.

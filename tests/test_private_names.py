@@ -22,6 +22,7 @@ LOOPS, CONNECTORS = "lightning.pytorch.loops", "lightning.pytorch.trainer.connec
 LAUNCHERS, FSDP = "lightning.pytorch.strategies.launchers", "torch.distributed.fsdp._fully_shard"
 PRIVATE = {
     "lightning.fabric.utilities.distributed": "_set_num_threads_if_needed",
+    "lightning.fabric.utilities.device_dtype_mixin": "_update_properties",
     "lightning.pytorch:LightningModule": "_compiler_ctx _device_mesh",
     "lightning.pytorch.callbacks:BatchSizeFinder": "_early_exit",
     "lightning.pytorch.overrides.distributed": "_register_ddp_comm_hook",
@@ -55,18 +56,22 @@ PRIVATE = {
     f"{CONNECTORS}.logger_connector:_LoggerConnector": "_callback_metrics _first_loop_iter",
     f"{CONNECTORS}.logger_connector.result": "_ResultCollection",
     f"{CONNECTORS}.signal_connector": "_SignalConnector",
-    "torch": "_C _dynamo _foreach_norm",
-    "torch._C": "_is_alias_of",
-    "torch._C._distributed_c10d": "_dump_fr_trace",
+    "torch": "_C _dynamo _foreach_norm _subclasses",
+    "torch._C": "_TorchDispatchModeKey _dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _is_alias_of",
+    "torch._C._distributed_c10d": "_create_work_from_future _dump_fr_trace",
+    "torch._ops:OpOverload": "_schema",
+    "torch.distributed.distributed_c10d": "_resolve_process_group",
+    "torch.nn:Module": "_apply",
+    "torch.utils": "_python_dispatch _pytree",
     "torch._dynamo.convert_frame": "_compile",
-    "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks",
+    "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks _version",
     "torch.distributed.tensor:DTensor": "_local_tensor",
     "torch.distributed.fsdp": "_fully_shard",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
     FSDP: "_fsdp_common _fsdp_param_group",
     f"{FSDP}._fsdp_param:FSDPParam": "_unsharded_param",
     f"{FSDP}._fsdp_param_group:FSDPParamGroup": "_all_gather_result _to_sharded _to_unsharded _training_state "
-    "_wait_all_gather_streams_on_event",
+    "_init_mp_dtypes _orig_dtype _wait_all_gather_streams_on_event",
     f"{FSDP}._fsdp_state:FSDPState": "_lazy_init _pre_forward _root_post_backward_final_callback",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_shutdown_workers",
     "torch.cuda": "_is_in_bad_fork",
@@ -92,7 +97,7 @@ LISTED = {
     *("_exit", "_getframe"),  # Python's
     *("_module", "_steps"),  # ours
     *OF_A_MODULE,
-    "_fsdp_param_groups",  # of newer versions only
+    *("_fsdp_param_groups", "_should_skip_dynamo"),  # of newer versions only
     "_wrapped_bw_compiler",  # a local function, which the test of a slow backward pass finds
     "_hparams_name",  # set by `save_hyperparameters`, which the test of an exported .ckpt relies on
     "_ddp_params_and_buffers_to_ignore",
@@ -102,7 +107,10 @@ LISTED = {
 }
 ELSEWHERE = {
     *("_batch", "_checker", "_closed", "_groups", "_thread", "_waits", "_watch"),  # ours
-    "_last_lr",  # in a scheduler's state dict
+    *("_config", "_empty_text_encoder", "_empty_transformer"),  # ours, of a base class
+    *("_dataloader", "_next", "_rep"),  # the ends of names
+    *("_last_lr", "_schedulers"),  # in a scheduler's state dict
+    *("_init_weights", "_reset_parameters", "_tp_plan"),  # conventions of users' modules, and of transformers'
     *(
         "_asdict",
         "_clear",

@@ -28,6 +28,7 @@ from harness.manager import Hooks, build_plugins
 from harness.pipeline import Pipeline, Stage, Target, Weights
 from harness.pipeline.arguments.target import holds_target
 from harness.trainer.checks import plugins_callbacks
+from harness.training.checkpoints.folder import CHECKPOINTS
 from harness.training.lightning.quiet import quietly
 
 _LOOPS = {
@@ -47,6 +48,12 @@ def problems(pipeline: Pipeline, stage: Stage) -> Iterator[Problem]:
     for each in stage.weights_from:
         if message := _missing_weights(pipeline, stage, each):
             yield Problem(message, f"weights_from.{each.submodule}".rstrip("."))
+    own = pipeline.output_dir / stage.name / CHECKPOINTS
+    if stage.ckpt_path and stage.action == "fit" and stage.ckpt_path.is_dir():
+        start = stage.ckpt_path.resolve()
+        if start.is_relative_to(own.resolve()) or start in (own.parent.resolve(), pipeline.output_dir.resolve()):
+            remedy = "to go back to it, give the new run output_dir=NEW_FOLDER; to continue, leave `ckpt_path` out"
+            yield Problem(f"names this stage's own checkpoint; {remedy}", "ckpt_path")
 
 
 def doubts(pipeline: Pipeline, stage: Stage) -> list[str]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -54,8 +54,10 @@ def read(
         return pipeline
     apart = escaped(f"{pipeline.output_dir}.fast_dev_run")
     if isinstance(overrides, Mapping):
-        return loader(source, {**overrides, "output_dir": apart})
-    return loader(source, [*overrides, f"output_dir={apart}"])
+        pipeline = loader(source, {**overrides, "output_dir": apart})
+    else:
+        pipeline = loader(source, [*overrides, f"output_dir={apart}"])
+    return replace(pipeline, stages=tuple(replace(stage, scratch=True) for stage in pipeline.stages))
 
 
 def is_trial(pipeline: Pipeline) -> bool:

@@ -66,6 +66,8 @@ def compare(pipeline: Pipeline, stage: Stage, steps: int, *, dropout: bool = Tru
     if detect(pipeline).kind != "local":
         raise PipelineError("verify runs on one node; give trainer.num_nodes=1, and start it without torchrun or srun")
     scratch, position = pipeline.output_dir, pipeline.stages.index(stage)
+    pipeline = replace(pipeline, stages=tuple(replace(each, scratch=True) for each in pipeline.stages))
+    stage = pipeline.stages[position]
     layout = planning.plan(pipeline)[position].layout
     replicas = len(layout["dp"][0])
     earlier = [_shorten(each, 2) if each.action == "fit" else each for each in pipeline.stages[:position]]

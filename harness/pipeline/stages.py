@@ -1,9 +1,7 @@
 """A pipeline once it is merged, resolved and checked. Everything here pickles, to be handed to the ranks."""
 
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,14 +27,6 @@ class CheckpointSettings:
     """Optimizer steps between milestones, which are saved in any case and never removed."""
     every_n_minutes: PositiveFloat | None = None
     """Also save once this long has passed since the last checkpoint."""
-
-    def outdated(self, steps: Collection[int]) -> list[int]:
-        """Those among the `steps` of a stage's checkpoints that are neither the newest nor milestones."""
-        ordered = sorted(steps)
-        # With several optimizers a step count can pass a multiple, so a milestone is the first at or after one.
-        every = self.keep_every or math.inf
-        milestones = {step for before, step in pairwise([0, *ordered]) if step // every > before // every}
-        return [step for step in ordered[: -self.keep] if step not in milestones]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """`weights_from`, and the other paths that are fixed to the working directory of the first run."""
 
+import hashlib
 import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
+from urllib.parse import urlsplit
 
 from harness.errors import ProblemList, suggest
 from harness.pipeline.document.nodes import (
@@ -22,6 +24,9 @@ from harness.pipeline.document.nodes import (
 from harness.pipeline.document.scalars import is_url
 from harness.pipeline.document.sources import absolute
 from harness.pipeline.stages import Weights
+
+DOWNLOADS = ".downloads"
+"""Where in the run folder the weights from a URL are kept."""
 
 
 def anchored(node: Node) -> Node:
@@ -89,8 +94,18 @@ def _source(node: Node, submodule: str, earlier: Collection[str], stages: Collec
         return Weights(submodule, Path(source), pick)
     if source in stages:
         raise node.error(f"the stage {source!r} has not run by then; name an earlier stage, or reorder them", key)
+    if re.match(r"[A-Za-z][\w+.-]+://.", source):
+        return _download(node, submodule, source.rstrip("/"), pick, key)
     if not source or "://" in source or is_url(source):
-        remedy = "; download the file, or mount its storage" if source else ""
-        raise node.error(f"expected an earlier stage or a local path, not {describe(node)}{remedy}", key)
+        raise node.error(f"expected an earlier stage, a path or a URL, not {describe(node)}", key)
     remedy = suggest(source, earlier) if earlier else "give the path of a run folder or a checkpoint"
     raise node.error(f"{describe(node)} is neither an earlier stage nor a file; {remedy}", key)
+
+
+def _download(node: Node, submodule: str, url: str, pick: str, key: str) -> Weights:
+    parts = urlsplit(url)
+    if parts.password or parts.query:
+        message = "a password or a query in a URL would be recorded with the run; put credentials in the environment"
+        raise node.error(message, key)
+    name = f"{hashlib.sha256(url.encode()).hexdigest()[:12]}-{url.rpartition('/')[2][-100:]}"
+    return Weights(submodule, f"{DOWNLOADS}/{name}", pick, url)

@@ -12,6 +12,7 @@ from harness.distributed.guard.watchdog import RECORDER_FOLDER
 from harness.errors import PipelineError
 from harness.pipeline import Pipeline
 from harness.pipeline.settings import settings_of
+from harness.pipeline.weights import DOWNLOADS
 from harness.records.stamps import DIGESTS
 from harness.training import files
 from harness.training.checkpoints.folder import CHECKPOINTS, is_checkpoint, listed
@@ -185,7 +186,9 @@ def _is_stage(path: Path) -> bool:
 def _ours(folder: Path, ledger: _Ledger) -> set[str]:
     def is_ours(name: str) -> bool:
         is_hub_record = name.startswith("hub-") and name.endswith(".json")
-        return name in (*_RECORDS, LOGS) or name in ledger.written or is_hub_record or _is_stage(folder / name)
+        return (
+            name in (*_RECORDS, LOGS, DOWNLOADS) or name in ledger.written or is_hub_record or _is_stage(folder / name)
+        )
 
     return set(filter(is_ours, _entries(folder)))
 

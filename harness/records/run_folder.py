@@ -21,6 +21,8 @@ from harness.errors import PipelineError
 from harness.layout import Place
 from harness.pipeline import GuardSettings, Pipeline
 from harness.records import ownership
+from harness.records.downloads import download_weights
+from harness.records.keepers import Keepers
 from harness.records.ownership import LOCK, LOGS, PIPELINE, RUN_RECORD, STARTERS, VERSIONS
 from harness.records.packages import versions
 from harness.training import files
@@ -36,13 +38,19 @@ log = logging.getLogger(__name__)
 def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None = None) -> Iterator[None]:
     """Hold `folder` for this process; the kernel lets go of it however the process ends.
 
+    The plugins of `pipeline` may fill the folder first, and see it last.
+
     `agents` are the torchrun agents of this job. A restart repeats the command, `--fresh` included, but must continue.
     """
     ours = holds_a_run(folder)
     for name in (PIPELINE, RUN_RECORD, VERSIONS):
         if not ours and os.path.exists(folder / name):  # noqa: PTH110 (`Path.exists` raises for a name too long)
             raise PipelineError(f"{folder} holds a {name} but is no run folder; choose another", key="output_dir")
+    keepers = Keepers(pipeline)
     with _lock(folder):
+        if not ours:
+            keepers.fetch(folder)
+            ours = holds_a_run(folder)
         record = folder / STARTERS
         earlier = set(record.read_text(errors="replace").splitlines()) if record.exists() else None
         slurm_job = {f"Slurm job {os.environ['SLURM_JOB_ID']}"} if "SLURM_JOB_ID" in os.environ else set()
@@ -57,9 +65,17 @@ def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None
                 log.info("What it did not write stays in %s: %s%s.", folder, ", ".join(left[:5]), more)
         starters = {*agents, *slurm_job, *(earlier if earlier and restarted else ())}
         files.write_text(record, "".join(f"{each}\n" for each in sorted(starters)))
-        with ownership.watching(folder, pipeline):
-            (folder / LOGS).mkdir(exist_ok=True)
-            yield
+        try:
+            with ownership.watching(folder, pipeline):
+                (folder / LOGS).mkdir(exist_ok=True)
+                if pipeline:
+                    download_weights(pipeline)
+                yield
+        except KeyboardInterrupt:
+            keepers = Keepers(None)  # whoever presses Ctrl-C wants no wait for a store
+            raise
+        finally:
+            keepers.release(folder)
 
 
 def holds_a_run(folder: Path) -> bool:

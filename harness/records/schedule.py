@@ -88,7 +88,10 @@ def reopen_if_damaged(stage_folder: Path, record: StageRecord) -> bool:
 
 def _is_a_stage(stage: Stage, key: str, record: StageRecord) -> bool:
     """Whether the source at `key` is a stage of the same run, by its name or by its path."""
-    source = StageRecord.sources(stage)[key].source
+    weights = StageRecord.sources(stage)[key]
+    source = weights.source
+    if weights.url:
+        return False
     return isinstance(source, str) or (str(source.parent) == record.folder and source.is_dir())
 
 

@@ -55,6 +55,9 @@ def check_call(trainer: StageTrainer, stage: Stage, layout: Layout, hooks: Hooks
     if len(layout["dp"][0]) > 1 or (saves and stage.action == "fit"):
         refuse_dataloader_iter(trainer.lightning_module)
     check_sharding(layout, trainer.precision, trainer.callbacks)
+    keepers = hooks.implementers("harness_fetch_run")
+    if keepers and not saves and not trainer.is_trial:
+        raise PipelineError("has no effect without a run folder; add `output_dir`", key=f"plugins.{keepers[0]}")
     transforms = hooks.implementers("harness_transform_model")
     if isinstance(strategy, MeshStrategy) and strategy.spawns and transforms:
         raise PipelineError(

@@ -67,7 +67,7 @@ class StageFolder:
 
     def _claim(self, held: ExitStack) -> str:
         output_dir = self._pipeline.output_dir
-        held.enter_context(run_folder.claim(output_dir, fresh=False, agents=set()))
+        held.enter_context(run_folder.claim(output_dir, fresh=False, agents=set(), pipeline=self._pipeline))
         if run_folder.holds_a_run(output_dir) and not run_folder.is_of_a_script(output_dir):
             raise PipelineError(f"{output_dir} holds a run of `harness run`; choose another", key="output_dir")
         return run_folder.record_script(self._pipeline)

@@ -77,6 +77,7 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
         strategy.setup_optimizers(trainer)
     if fits and checkpointer:
         checkpointer.note_horizon(trainer, restorer.horizon)
+    restorer.after_building_optimizers(trainer)
     strategy.setup_precision_plugin()
     if fits and checkpointer:
         trainer.fit_loop.history.before_opening_hooks()

@@ -94,7 +94,7 @@ def _differing(everyones: Sequence[Mapping[Key, object]]) -> list[Key]:
     return list(dict.fromkeys(key for key, value in pairs if first.setdefault(key, value) != value))
 
 
-def _part(parameter: Tensor) -> tuple[tuple[str | int, int], ...]:
+def _part(parameter: Tensor) -> tuple[tuple[Hashable, int], ...]:
     """Which shard of a parameter this rank holds. Ranks with the same answer should hold the same values."""
     if not isinstance(parameter, DTensor):
         return ()

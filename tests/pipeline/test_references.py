@@ -82,6 +82,7 @@ TABLES = {
     "mesh": ("training.md", "`mesh` setting"),
     "ema": ("training.md", "`ema` setting"),
     "tensor_parallel": ("large-models.md", "`tensor_parallel` setting"),
+    "mirror": ("mirror.md", "`mirror` setting"),
     "compile": ("compile.md", "`compile` setting"),
     "shard_padding": ("sampling.md", "`shard_padding` setting"),
     "gather_buffer": ("gather-buffer.md", "setting"),

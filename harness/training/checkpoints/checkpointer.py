@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from lightning.pytorch.callbacks import Checkpoint
 
 from harness.distributed.world import World
@@ -67,7 +68,7 @@ class Checkpointer(Saves):
     """Saves at an interval, on a signal and at the end. The training loops call it wherever a save is possible."""
 
     def __init__(self, context: Context, world: World, stop: StopRequest, metrics_file: loggers.MetricsFile) -> None:
-        self._writer = Writer(context.folder, world, context.stage.checkpoint, stop)
+        self._writer = Writer(context.folder, world, context.stage.checkpoint, stop, self._tell_plugins)
         self._stop = stop
         self._context, self._world, self._metrics_file = context, world, metrics_file
         self._settings = context.stage.checkpoint
@@ -75,14 +76,14 @@ class Checkpointer(Saves):
         self._ending: Ending | None = None
         self._waits_for_validation = self._in_reserve = False
         self._validation_began = self._longest_validation = self._seconds_to_save = 0.0
-        self._last_validation_ended = time.monotonic()
+        self._last_validation_ended = self._saved_at = time.monotonic()
 
     def start(self, trainer: StageTrainer, reproducible: Samples, step: int) -> None:
         """Note the module as training finds it. Checkpoints leave out what is `reproducible` and stays unchanged."""
         module = trainer.lightning_module
         self._trainable = {name: each.requires_grad for name, each in tensors.parameters(module).items()}
         self._frozen = frozen.Frozen(module, {} if self._settings.save_frozen else reproducible)
-        self._saved_step = step
+        self._saved_step, self._saved_at = step, time.monotonic()
 
     def note_horizon(self, trainer: StageTrainer, earlier: Horizon | None) -> None:
         """Called once the schedulers are built. `earlier` is that of the checkpoint that the stage resumes from."""
@@ -95,10 +96,9 @@ class Checkpointer(Saves):
     def between_steps(self, trainer: StageTrainer) -> None:
         self._drop_reserve()
         self._writer.check()
-        every, step = self._settings.every_n_steps, trainer.global_step
         if trainer.stopping:
             self._save_and_stop(trainer)
-        if every and step // every > self._saved_step // every:
+        if self._is_due(trainer.global_step):
             self._save(trainer)
         if trainer.fit_loop.validates_within_next_step():
             self._hold_in_reserve(trainer)
@@ -141,6 +141,23 @@ class Checkpointer(Saves):
     def close(self) -> None:
         self._writer.close()
 
+    def _has_passed(self, every: int | None, step: int) -> bool:
+        """With several optimizers, the count of steps can pass a multiple without meeting it."""
+        return every is not None and step // every > self._saved_step // every
+
+    def _is_due(self, step: int) -> bool:
+        if self._has_passed(self._settings.every_n_steps, step) or self._has_passed(self._settings.keep_every, step):
+            return True
+        if self._settings.every_n_minutes is None or step == self._saved_step:
+            return False
+        is_late = torch.tensor(time.monotonic() - self._saved_at >= 60 * self._settings.every_n_minutes, device="cpu")
+        self._world.control.broadcast(is_late, src=0)  # all go by one clock
+        return bool(is_late)
+
+    def _tell_plugins(self, checkpoint: Path) -> None:
+        if not self._context.stage.scratch:
+            self._context.hook.harness_checkpoint_saved(folder=checkpoint)
+
     def _save_and_stop(self, trainer: StageTrainer) -> NoReturn:
         if self._save(trainer, wait=True):
             log.info("Saved step %d.", trainer.global_step)
@@ -169,9 +186,9 @@ class Checkpointer(Saves):
         """Returns whether the weights were fit to be saved."""
         module, step = trainer.lightning_module, trainer.global_step
         with self._world.guard.patiently("saving"):
-            began = time.monotonic()
+            began, is_milestone = time.monotonic(), self._has_passed(self._settings.keep_every, step)
             if only_if is None:
-                self._saved_step = step
+                self._saved_step, self._saved_at = step, began
             if not trainer.strategy.runtime.allows_saving(module, step):
                 self._writer.wait()
                 return False
@@ -192,7 +209,14 @@ class Checkpointer(Saves):
                 saved["stopped_by"] = saved["stopped_by"] if self._stopped_early else None
             logged_step = trainer.logged_step + loop["validates"]
             manifest = folder.Manifest(
-                folder.FORMAT, uuid.uuid4().hex, step, self._world.size, logged_step, written, {}
+                folder.FORMAT,
+                uuid.uuid4().hex,
+                step,
+                self._world.size,
+                logged_step,
+                written,
+                {},
+                milestone=is_milestone,
             )
             mine: RankState = {**loop["own"], "differing": differing}
             self._writer.save(manifest, state, mine, module, trainer.optimizers, self._save_plugins, only_if)

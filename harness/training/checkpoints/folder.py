@@ -9,7 +9,7 @@ from pathlib import Path
 import pydantic
 
 from harness.errors import PipelineError
-from harness.training.files import write_json
+from harness.training.files import read_json, write_json
 
 FORMAT = 1
 CHECKPOINTS = "checkpoints"
@@ -37,6 +37,8 @@ class Manifest:
     """The size and CRC-32 of each file."""
     stage_folder: list[str] = field(default_factory=list)
     """Where the stage was, as given and with links resolved. Paths in the state are followed from there."""
+    milestone: bool = False
+    """Whether it is exempt from pruning."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":
@@ -81,7 +83,15 @@ def own_state(checkpoint: Path, rank: int) -> Path:
 def listed(stage_folder: Path) -> list[Path]:
     """A stage's checkpoints, oldest first. Those that are being written or were set aside have a suffix."""
     found = [path for path in (stage_folder / CHECKPOINTS).glob("step-*") if path.name[5:].isdecimal()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def is_milestone(checkpoint: Path) -> bool:
+    return bool((read_json(checkpoint / MANIFEST) or {}).get("milestone"))
 
 
 def measure(file: Path) -> list[int]:

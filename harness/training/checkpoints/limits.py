@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.errors import PipelineError
@@ -34,13 +35,21 @@ def describe(trainer: StageTrainer) -> Horizon:
 
 
 def _settings(optimizer: Any) -> dict[str, str]:
-    found = {"class": type(optimizer).__name__}
-    for number, group in enumerate(optimizer.param_groups):
+    return {"class": type(optimizer).__name__} | group_settings(optimizer.param_groups)
+
+
+def group_settings(groups: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for number, group in enumerate(groups):
         plain = {key: value for key, value in group.items() if isinstance(value, float | tuple)}
         if "initial_lr" in plain:  # a scheduler has already made its first step
             plain["lr"] = plain.pop("initial_lr")
-        found |= {f"{key} of group {number}" if number else key: repr(value) for key, value in plain.items()}
+        found |= {setting_name(key, number): repr(value) for key, value in plain.items()}
     return found
+
+
+def setting_name(key: str, group: int) -> str:
+    return f"{key} of group {group}" if group else key
 
 
 def _collect(value: Any, path: str, found: dict[str, str]) -> None:
@@ -62,7 +71,7 @@ def check(before: Horizon, now: Horizon) -> None:
         if key := next((key for key in first if built.get(key, first[key]) != first[key]), None):
             log.warning(
                 "The optimizer's %s was %s when this run began and is %s now, but it continues with the checkpoint's "
-                "settings. To use the new ones, start a new run from these weights.",
+                "settings. To use the new ones, fork it: name this checkpoint as the `ckpt_path` of a new run.",
                 *(key, first[key], built[key]),
             )
     sizes = before["schedulers"].items()
@@ -73,8 +82,8 @@ def check(before: Horizon, now: Horizon) -> None:
         if higher := raised(old, new):
             raise PipelineError(
                 f"the scheduler was sized for {higher}={old[higher]} ({difference}), so this run cannot end as one "
-                "that had the new limit from its start. Go back to that limit, or start a new run from these weights "
-                "with `weights_from` or `load_state_dict`",
+                "that had the new limit from its start. Go back to that limit, or fork it: name this checkpoint as the "
+                "`ckpt_path` of a new run",
                 key=f"trainer.{higher}",
             )
         log.warning("The scheduler continues with its old length: %s.", difference)

@@ -12,8 +12,9 @@ from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
 from harness.training import empty, tensors
-from harness.training.checkpoints import evaluating, folder, limits, own, reading, relocation, weights
+from harness.training.checkpoints import evaluating, folder, frozen, limits, own, reading, relocation, weights
 from harness.training.checkpoints.checkpointer import replicas_of, stop_settings
+from harness.training.checkpoints.forking import Fork
 from harness.training.context import Context
 from harness.training.files import set_aside
 from harness.training.lightning.history import without_own_generators
@@ -46,11 +47,12 @@ class Restorer:
         """Whether it may meet a checkpoint that leaves out frozen parameters."""
         self._saved: SavedState | None = None
         self._own = RankState()
+        self._fork: Fork | None = None
 
     @property
     def horizon(self) -> Horizon | None:
         """What the run that is resumed was sized for. It is known once the weights are loaded."""
-        return self._saved.get("horizon") if self._saved else None
+        return self._saved.get("horizon") if self._saved and not self._fork else None
 
     def load_weights(self, trainer: StageTrainer, samples: Samples, frozen_names: Collection[str]) -> Samples:
         """Give the module its weights, and the callbacks and the data module their state.
@@ -64,6 +66,8 @@ class Restorer:
         if (step := trainer.checkpoint_connector.load_requested()) is not None:
             self.step = step
             return {}
+        if self._stage.ckpt_path and self._stage.ckpt_path.is_dir() and self._stage.action == "fit":
+            return self._start_fork(trainer, self._stage.ckpt_path, samples)
         if self._stage.ckpt_path:
             self._take_over(trainer, self._stage.ckpt_path, samples)
             return {}
@@ -82,6 +86,10 @@ class Restorer:
         """Apply the stage's `weights_from`, and return `samples` as they are afterwards."""
         return self._weights.apply(module, self._stage.weights_from, self._context.folder.parent, samples, only)
 
+    def after_building_optimizers(self, trainer: StageTrainer) -> None:
+        if self._fork and self._saved:
+            self._fork.apply_settings(trainer, self._saved.get("horizon"))
+
     def restore_training_state(self, trainer: StageTrainer) -> None:
         """What Lightning does not know of: the place in the epoch, this rank's own state, and the plugins'."""
         if self._path is None or self._saved is None:
@@ -95,7 +103,7 @@ class Restorer:
             self.metrics_file.log_metrics(row, row["step"])
         for name, parameter in tensors.parameters(trainer.lightning_module).items():
             parameter.requires_grad_(saved["thawed_or_frozen"].get(name, parameter.requires_grad))
-        trainer.should_stop = same_setting(saved["stopped_by"], stop_settings(self._stage))
+        trainer.should_stop = not self._fork and same_setting(saved["stopped_by"], stop_settings(self._stage))
         for name, load in self._context.hook.each("harness_load_state").items():
             if (plugin_folder := self._path / folder.PLUGINS / name).is_dir():
                 load(folder=plugin_folder, groups=self._context.groups)
@@ -105,15 +113,48 @@ class Restorer:
         limit = self._stage.trainer.get("max_steps") or -1
         if 0 <= limit < self.step:
             log.warning("That is beyond max_steps=%d. For a shorter run, give output_dir=NEW_FOLDER or --fresh.", limit)
-        module = trainer.lightning_module
         state = reading.read_state(path, self._allow_pickle)
-        saved: SavedState = state.pop("harness")
-        self._saved, left_out = saved, saved["frozen"]
+        left_out: Samples = state["harness"]["frozen"]
         if left_out:
-            weights.check_left_out(left_out, self.load_weights_from(module, samples, only=left_out), path)
+            as_loaded = self.load_weights_from(trainer.lightning_module, samples, only=left_out)
+            weights.check_left_out(left_out, as_loaded, path)
+        self._load(trainer, path, self._with_tensors(trainer, path, state))
+        return left_out
+
+    def _start_fork(self, trainer: StageTrainer, source: Path, samples: Samples) -> Samples:
+        """Start from another run's checkpoint, with all that a resume would restore."""
+        control, module = self._world.control, trainer.lightning_module
+        self._path = path = control.broadcast_object(weights.locate(source, self._context.folder.parent), src=0)
+        if problem := next(filter(None, self._problems(path)), None):
+            raise PipelineError(f"{path} is damaged: {problem}; name another checkpoint", key="ckpt_path")
+        self.step = folder.Manifest.read(path).step
+        log.info("Forking from %s at step %d.", path, self.step)
+        if 0 <= (self._stage.trainer.get("max_steps") or -1) <= self.step:
+            log.warning(
+                "That is not below `max_steps`, which counts from the other run's start, so nothing is trained."
+            )
+        state = reading.read_state(path, self._allow_pickle)
+        left_out: Samples = state["harness"]["frozen"]
+        as_built = {key: each for key, each in left_out.items() if key in samples and frozen.alike(samples[key], each)}
+        if elsewhere := left_out.keys() - as_built.keys():  # this run's own checkpoints are going to hold them
+            weights.load_into(module, self._weights.read(path, "last", only=elsewhere), path, samples, partly=True)
+        state = self._with_tensors(trainer, path, state)
+        self._fork = Fork(path, state, self._stage)
+        self._load(trainer, path, state)
+        return as_built
+
+    def _with_tensors(self, trainer: StageTrainer, path: Path, state: dict[str, Any]) -> dict[str, Any]:
+        """Lightning's part of `state`, with its tensors read, and with the frozen ones that the module has by now."""
+        module = trainer.lightning_module
+        self._saved = state.pop("harness")
         state = reading.fill(path, state, tensors.parameters(module), empty.targets(module))
         built = tensors.plain_keys(module.state_dict())
-        state["state_dict"].update({key: value for key, value in built.items() if key in left_out})
+        state["state_dict"].update({key: value for key, value in built.items() if key in self._saved["frozen"]})
+        return state
+
+    def _load(self, trainer: StageTrainer, path: Path, state: dict[str, Any]) -> None:
+        module, saved = trainer.lightning_module, self._saved
+        assert saved is not None
         self._own = self._read_own(trainer, path, saved)
         own.put_back(state, self._own.pop("differing", []))
         if (ending := saved.get("ending")) and self._has_a_higher_limit(trainer, saved):
@@ -125,10 +166,14 @@ class Restorer:
                     ending["changed"],
                 )
         state["state_dict"] = tensors.fit_keys(state["state_dict"], module)
+        if self._fork:
+            self._fork.forget_files()
+        if self._fork and self._fork.changes_model and "history" in self._own:
+            # What the hooks at the start of training work out may follow from the new settings, so it stands.
+            self._own["history"]["opening"] = ([], self._own["history"]["opening"][1])
         relocation.follow(state | {"harness": saved}, path, trainer.checkpoint_callbacks)
         with trainer.fit_loop.history.attributes.loading():
             trainer.checkpoint_connector.load(state, path)
-        return left_out
 
     def _has_a_higher_limit(self, trainer: StageTrainer, saved: SavedState) -> bool:
         return limits.raised(saved["horizon"]["limits"], limits.of(trainer)) is not None
@@ -151,15 +196,14 @@ class Restorer:
 
     def _take_over(self, trainer: StageTrainer, path: Path, samples: Samples) -> None:
         module, fits = trainer.lightning_module, self._stage.action == "fit"
-        if path.is_dir() and not fits:
+        if path.is_dir():
             path = weights.locate(path, self._context.folder.parent)
             evaluating.load(trainer, self._weights, path, "last", samples)
             return
         state: Any = reading.load_file(path, self._allow_pickle, needed=_RESTORED) if path.is_file() else None
         if not isinstance(state, dict) or ("optimizer_states" if fits else "loops") not in state:
             raise PipelineError(
-                f"{path} is no Lightning checkpoint with training state; use `weights_from` to start from weights, "
-                "or `output_dir` to continue a run of harness",
+                f"{path} is no Lightning checkpoint with training state; use `weights_from` to start from weights",
                 key="ckpt_path",
             )
         self.step = state["global_step"]
@@ -167,12 +211,15 @@ class Restorer:
         migrated, _ = migrate_checkpoint(state)
         trainer.checkpoint_connector.load(tensors.shard_by_name(migrated, module), path)
 
+    def _problems(self, path: Path) -> list[str | None]:
+        """What each rank finds wrong with its share of a checkpoint's files."""
+        return self._world.control.all_gather_object(folder.damage(path, self._world.rank, self._world.size))
+
     def _newest_whole(self) -> Path | None:
-        control = self._world.control
-        found = control.broadcast_object(folder.listed(self._context.folder), src=0)
+        found = self._world.control.broadcast_object(folder.listed(self._context.folder), src=0)
         damaged: dict[Path, str] = {}
         for path in reversed(found):
-            problems = control.all_gather_object(folder.damage(path, self._world.rank, self._world.size))
+            problems = self._problems(path)
             if not any(problems):
                 if self._world.rank == 0:
                     _set_damaged_aside(damaged, path)

@@ -40,8 +40,17 @@ log = logging.getLogger(__name__)
 class Writer:
     """Writes a stage's checkpoints, one at a time, each in a thread that has a process group of its own."""
 
-    def __init__(self, stage_folder: Path, world: World, settings: CheckpointSettings, stop: StopRequest) -> None:
+    def __init__(
+        self,
+        stage_folder: Path,
+        world: World,
+        settings: CheckpointSettings,
+        stop: StopRequest,
+        on_saved: Callable[[Path], None],
+    ) -> None:
+        """`on_saved` is called on rank 0, in the writing thread, with each checkpoint that has become whole."""
         self._folder, self._world, self._settings, self._stop = stage_folder, world, settings, stop
+        self._on_saved = on_saved
         self._group = world.process_group(BACKGROUND, world.everyone) if world.size > 1 else None
         if self._group is None:  # it comes from the writing thread, so `catch_warnings` cannot hide it
             warnings.filterwarnings("ignore", "torch.distributed is disabled.* intent is to save")
@@ -178,6 +187,8 @@ class Writer:
             storage = dcp.FileSystemWriter(partial / folder.TENSORS, per_thread_copy_ahead=0)
             dcp.save(self._copies, storage_writer=storage, process_group=self._group, no_dist=self._group is None)
             self._commit(manifest, partial)
+        if self._world.rank == 0:
+            self._on_saved(partial.with_suffix(""))
 
     def _commit(self, manifest: folder.Manifest, partial: Path) -> None:
         rank, size = self._world.rank, self._world.size
@@ -190,13 +201,14 @@ class Writer:
         if self._group is not None:
             dist.all_gather_object(measured, measured[0], self._group)
         if rank == 0:
-            replace(manifest, files={name: each for part in measured for name, each in part.items()}).write(partial)
-            final = partial.with_suffix("")
+            final, files = partial.with_suffix(""), {name: each for part in measured for name, each in part.items()}
+            replace(manifest, files=files, milestone=manifest.milestone or folder.is_milestone(final)).write(partial)
             # The step may not have advanced: its validation was left, or the module has no optimizer.
             replaced = [final.rename(final.with_suffix(f".{manifest.id}.partial"))] if final.exists() else []
             partial.rename(final)
             flush([final, final.parent])
-            for old in replaced + folder.listed(self._folder)[: -self._settings.keep]:
+            outdated = folder.listed(self._folder)[: -self._settings.keep]
+            for old in replaced + [each for each in outdated if not folder.is_milestone(each)]:
                 _remove(old)
 
     @contextmanager

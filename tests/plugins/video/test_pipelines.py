@@ -93,7 +93,8 @@ def test_a_wan_pipeline_trains_as_one_process_does_and_rolls_out(request, name):
     run(folder.parent, *arguments, **alone, data__batch_size=2, data__eval_batch_size=1)
     for metric, count in (("loss", 2), ("val_loss", 1)):
         assert len(logged(folder, metric)) == count
-        assert logged(folder, metric) == pytest.approx(logged(folder.parent / "alone", metric), rel=0.01)  # bf16
+        # Both compute in bf16, and FSDP2 also gathers the norms and the modulation in it.
+        assert logged(folder, metric) == pytest.approx(logged(folder.parent / "alone", metric), rel=0.02)
     assert logged(folder, "gather_buffer/entries")[-1] > 0
     (preview,), (sample,) = folder.glob("train/previews/step-2/*.mp4"), folder.glob("sample/*.mp4")
     assert frames_of(preview) == frames_of(sample) == 14

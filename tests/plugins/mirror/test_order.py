@@ -1,0 +1,103 @@
+"""The mirror of a script's run in a plain folder, cut short after every write."""
+
+import shutil
+
+import pytest
+import torch
+from lightning.pytorch import seed_everything
+
+import harness
+from harness.testing import load_weights
+from harness_plugins.mirror import Mirror
+from harness_plugins.mirror.store import Store
+from tests.models import Data, Net
+from tests.support import harness_cli, pipeline, run_ok
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # `seed_everything` sets these, and they are removed again
+        monkeypatch.setenv(name, "0")
+
+
+def fit(folder, url, steps):
+    seed_everything(0, verbose=False)
+    plugins = {"mirror": {"url": str(url)} if url else False}
+    settings = {"output_dir": folder, "checkpoint": {"every_n_steps": 2, "keep": 1}, "plugins": plugins}
+    harness.Trainer(max_steps=steps, enable_model_summary=False, pipeline=settings, **QUIET).fit(Net(), Data())
+    return load_weights(folder)
+
+
+def test_after_any_write_the_copy_continues_to_the_same_weights(tmp_path, monkeypatch):
+    store, moments = tmp_path / "store", []
+    expected = fit(tmp_path / "unbroken", None, 6)
+    fit(tmp_path / "run", store, 2)
+    (manifest,) = tmp_path.glob("run/fit/checkpoints/*/manifest.json")
+    manifest.write_text(manifest.read_text().replace('"id": "', '"id": "0'))  # as if that step had been saved again
+
+    def noting(method):
+        def noted(*arguments):
+            method(*arguments)
+            listing = sorted((each, each.stat().st_size) for each in (store / "fit").rglob("*") if each.is_file())
+            if not moments or moments[-1][0] != listing:
+                moments.append((listing, shutil.copytree(store, tmp_path / f"moment-{len(moments)}")))
+
+        return noted
+
+    with monkeypatch.context() as patch:
+        for name in ("write", "upload", "remove", "remove_folder"):
+            patch.setattr(Store, name, noting(getattr(Store, name)))
+        Mirror(str(store)).harness_release_run(tmp_path / "run")
+        fit(tmp_path / "run", store, 4)
+    assert any(".spare" in str(listing) for listing, _ in moments)
+    different = {}
+    for _, copy in moments:
+        assert harness.download_run(str(copy), restored := copy.with_suffix(".run"))
+        (manifest,) = restored.glob("fit/checkpoints/step-*/manifest.json")
+        different[manifest.read_text(), (restored / "fit/metrics.jsonl").read_text()] = restored
+    for restored in different.values():
+        torch.testing.assert_close(fit(restored, None, 6), expected, rtol=0, atol=0)
+
+
+def test_a_damaged_copy_and_the_url_of_something_else_are_refused(tmp_path):
+    fit(tmp_path / "a", tmp_path / "store", 2)
+    fit(tmp_path / "b", None, 1)
+    with pytest.raises(harness.PipelineError, match="holds another run"):
+        fit(tmp_path / "b", tmp_path / "store", 2)
+    with pytest.raises(harness.PipelineError, match="holds files, but no run"):
+        fit(tmp_path / "c", tmp_path / "a/fit", 2)
+    next(tmp_path.glob("store/fit/checkpoints/*/state.pt")).write_text("cut")
+    with pytest.raises(harness.PipelineError, match=r"every checkpoint of .* is damaged"):
+        fit(tmp_path / "d", tmp_path / "store", 2)
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("s3://me:hunter2@bucket/a", "put credentials in the environment"),
+        ("az://container/a?sig=hunter2", "put credentials in the environment"),
+        ("s3://bucket", "a folder of this run's own"),
+        ("s4://bucket/a", "Protocol not known"),
+    ],
+)
+def test_a_url_that_cannot_serve_is_refused(url, words):
+    with pytest.raises(harness.PipelineError, match=words) as raised:
+        Mirror(url)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.ranks
+def test_trials_leave_the_copy_alone_and_a_replaced_stage_is_set_aside(tmp_path):
+    stages = {"first": {"action": "fit"}, "second": {"action": "fit", "weights_from": "first"}}
+    path = pipeline(tmp_path, 1, plugins={"mirror": {"url": str(tmp_path / "store")}}, stages=stages)
+    assert harness_cli("verify", path).status == 0
+    run_ok(path, "trainer.fast_dev_run=true")
+    assert not (tmp_path / "store").exists()
+    run_ok(path, "stages.first.trainer.max_steps=1", "stages.second.trainer.max_steps=5")
+    run_ok(path, "stages.first.trainer.max_steps=2", "stages.second.trainer.max_steps=3")
+    assert harness.download_run(str(tmp_path / "store"), tmp_path / "elsewhere")
+    torch.testing.assert_close(load_weights(tmp_path / "elsewhere/second"), load_weights(tmp_path / "run/second"))
+    assert (tmp_path / "store/second.old-1/checkpoints/step-00000005").is_dir()
