@@ -55,7 +55,8 @@ def test_after_any_write_the_copy_continues_to_the_same_weights(tmp_path, monkey
     assert any(".spare" in str(listing) for listing, _ in moments)
     different = {}
     for _, copy in moments:
-        assert harness.download_run(str(copy), restored := copy.with_suffix(".run"))
+        restored = copy.with_suffix(".run")
+        assert harness.download_run(str(copy), restored)
         (manifest,) = restored.glob("fit/checkpoints/step-*/manifest.json")
         different[manifest.read_text(), (restored / "fit/metrics.jsonl").read_text()] = restored
     for restored in different.values():
