@@ -14,6 +14,7 @@ import psutil
 LINUX = sys.platform == "linux"
 LOOPBACK_INTERFACE = "lo" if LINUX else "lo0"
 
+_M_MMAP_THRESHOLD = -3
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _OMP_PAUSE_SOFT = 1
@@ -25,6 +26,16 @@ def memory_file(name: str) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def give_back_freed_tensors() -> None:
+    """Have glibc return blocks of 1 MiB and more to the kernel as they are freed, at the price of page faults.
+
+    By default it keeps those of up to 32 MiB, and seldom reuses them for torch's aligned requests. A rank that gathers
+    layer after layer on the CPU then comes to hold twice the whole model.
+    """
+    if LINUX and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def die_with_parent(parent: int) -> None:

@@ -8,6 +8,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness.compat import system
 from harness.compat.modules import writes
 from harness.errors import PipelineError
 from harness.training import empty, fsdp, replaced, replicas, seeding, tensors
@@ -59,6 +60,8 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     # As in Lightning, weights are loaded before DDP wraps the module, since `on_load_checkpoint` may add parameters.
     device, offered = strategy.root_device, _ask_for_pretrained(module, context)
     with empty.allocated(module, device, torch.device("cpu") if fsdp.offloads(module) else device) as were_on_meta:
+        if were_on_meta and device.type == "cpu" and fsdp.was_sharded(module, layout):
+            system.give_back_freed_tensors()
         if were_on_meta:
             samples |= _load_pretrained(module, were_on_meta, offered, context, sampled=samples)
         reproducible = restorer.load_weights(trainer, samples, frozen_names)
