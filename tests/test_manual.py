@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 import harness
 from harness.cli.commands import app
 from harness.commands import planning
+from harness.commands.sweep import grid
 from harness.pipeline import bundled
 from harness.testing import run_ranks
 from tests.manual import DOCS, FENCED, KINDS, PAGES, ROOT, blocks, every, spans, text
@@ -44,6 +45,7 @@ OWN_TESTS = {
     ("pipelines.md", "text"): 1,
     ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,
+    ("runs.md", "text"): 1,  # in cli/test_status.py
     ("sampling.md", "python"): 2,
     ("trainer.md", "python"): 1,  # in trainer/test_ranks.py
     ("training.md", "text"): 1,  # in cli/test_verify.py
@@ -121,6 +123,9 @@ def follow(words, install):
             assert (checked.num_nodes, checked.devices) == (int(options.nnodes), int(options.nproc_per_node))
         case ["harness", "plugins" | "new-plugin", *_]:
             cli(*words[1:])
+        case ["harness", "sweep", source, *rest]:
+            for point in grid.points(rest):
+                follow(["harness", "run", source, *point.overrides], install)
         case ["harness", name, *rest]:
             given = COMMANDS[name].make_context(name, rest).params
             checked = planning.read(given.get("pipeline") or Path(given["run_folder"]).name, given["overrides"] or ())

@@ -24,6 +24,9 @@ app = typer.Typer(
 PipelineArgument = Annotated[str, typer.Argument(metavar="PIPELINE", help="A YAML file, or a bundled pipeline's name.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as trainer.devices=4.")]
 StageOption = Annotated[str | None, typer.Option(help="The stage; by default the last that trains.")]
+Restarts = Annotated[
+    int, typer.Option(min=0, metavar="N", help="Continue up to N times after a rank is killed, stalls or raises.")
+]
 
 
 @app.command()
@@ -31,14 +34,50 @@ def run(
     pipeline: PipelineArgument,
     overrides: Overrides = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Set the old run folder aside and start anew.")] = False,
+    restarts: Restarts = 0,
 ) -> None:
     """Run a pipeline, or continue it."""
     from harness.commands import planning
     from harness.commands.run.job import launch
 
     read = partial(planning.read, pipeline, overrides or ())
-    outcome = launch(read(), fresh=fresh, read_again=read)
+    outcome = launch(read(), fresh=fresh, restarts=restarts, read_again=read)
     _exit(outcome.status, "" if outcome.echo else outcome.report)
+
+
+@app.command()
+def sweep(
+    pipeline: PipelineArgument,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=A,B...", help="Such as model.lr=1e-3,1e-4 seed=0,1.")
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Set each point's old run aside and start anew.")] = False,
+    restarts: Restarts = 0,
+) -> None:
+    """Run a pipeline for each combination of values, or continue that. For a search, use Hydra's sweepers."""
+    from harness.cli import runs
+    from harness.commands.sweep import sweep
+
+    result = sweep(pipeline, overrides or (), fresh=fresh, restarts=restarts)
+    with streams.outlasting_readers():
+        typer.echo(f"\n{runs.as_text(result.runs)}")
+    _exit(result.status, result.report)
+
+
+@app.command()
+def status(
+    folder: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FOLDER]...", help="Run folders, or folders that hold some; by default runs/."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every metric and report.")] = False,
+) -> None:
+    """List or compare runs: state, step, time left, last metrics, and the settings in which they differ."""
+    from harness.cli import runs
+    from harness.commands.status import status
+
+    found = status(folder or ())
+    typer.echo(runs.as_json(found) if as_json else runs.as_text(found))
 
 
 @app.command()

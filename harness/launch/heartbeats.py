@@ -59,11 +59,16 @@ class Heartbeats:
         """Tell the others that the silence from here on is no fault."""
         self._board.store.set(f"beat/{self._own.start}", "left")
 
+    def any_is_lost(self) -> bool:
+        """Whether any launcher has given another up."""
+        return self._board.store.check(["lost"])
+
     def _report_lost(self, ranks: range) -> None:
         # Every launcher watches the first, and one alarm for it is enough.
         if self._board.store.add(f"lost/{ranks.start}", 1) == 1:
             place = self._places[ranks.start]
             text = f"{name_ranks(ranks)} on node {place.node} ({place.host}) went silent: killed, or cut off"
+            self._board.store.set("lost", "")
             self._board.raise_alarm(Alarm("lost", ranks.start, text))
 
 

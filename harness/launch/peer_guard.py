@@ -32,6 +32,8 @@ _UNWINDING = 10.0
 """Seconds that a rank that raised gets for its `on_exception` hooks and `finally` blocks."""
 _DESERTED = 5.0
 """Seconds that a rank may wait in a collective once another has reached the end of its script."""
+_RECORDING = 2.0
+"""Seconds that the end of a job waits for the run folder to take the report."""
 
 
 class PeerGuard(Guard):
@@ -55,6 +57,8 @@ class PeerGuard(Guard):
         super().__init__(job.address, rank, len(job.places), job.guard, None, job.logs)
         self.in_call = True
         self.failed = False
+        self.on_end: Callable[[int, str], None] | None = None
+        """Is given the exit status and the report when the guard ends the job, so that a run folder can keep them."""
         self._job, self._parent = job, parent
         self._peers = Peers(self.board, job.places, rank, children)
         self._pause_length = poll_interval(len(job.places), 0.4) / 8
@@ -66,6 +70,7 @@ class PeerGuard(Guard):
 
     def enter_call(self, stage: str, settings: GuardSettings, logs: Path) -> None:
         self._calls += 1
+        self.on_end = None
         self._job = replace(self._job, guard=settings, logs=logs)
         self.stage, self.step, self.settings, self.logs, self.in_call = stage, None, settings, logs, True
         self.begin("setting up", patient=True)
@@ -164,6 +169,8 @@ class PeerGuard(Guard):
         with suppress(OSError):  # the logs may be on the disk that is full
             self.conclude(alarm)
         number = self.board.poll().signal if alarm == "stopped" else 0
+        if number:
+            self._record(128 + number, "")
         if not number and self._claim(f"node/{self._job.places[self.rank].node}"):
             self._report_for_node(alarm)
         elif not number:
@@ -206,7 +213,9 @@ class PeerGuard(Guard):
             for rank, text in dumps.take({rank: self._peers.family(rank) for rank in self._peers.ranks}).items():
                 self.board.store.set(f"dumps/{rank}", text)
         if self._claim("job"):
-            self.board.store.set("report", self._investigate())
+            text = self._investigate()
+            self._record(1, text)
+            self.board.store.set("report", text)
         self._wait_until(lambda: self.board.store.check(["report"]), self._time_to_report())
         _print(self.board.read("report") or "The run failed, and so did the rank that was writing the report.")
         self.board.store.set(f"printed/{self._job.places[self.rank].node}", "")
@@ -235,9 +244,19 @@ class PeerGuard(Guard):
         survivors = [rank for rank in self._peers.ranks if rank not in self._peers.ended()]
         if not self.failed and self.rank == min(set(survivors) - {0}, default=self.rank):
             text = f"rank 0 ({self._job.places[0].host}), which holds the job's store, was killed or cannot be reached"
-            _print(report.write([Alarm("lost", 0, text, step=self.step)], {}, {}, self._job))
+            text = report.write([Alarm("lost", 0, text, step=self.step)], {}, {}, self._job)
+            _print(text)
+            if self._job.places[self.rank].node == 0 or self.rank == 1:  # one rank of each node gets here
+                self._record(1, text)
         self.failed = True
         self._finish(1, [])
+
+    def _record(self, status: int, text: str) -> None:
+        """In a thread that can be given up, since the job may have failed for a file system that hangs."""
+        if self.on_end:
+            thread = threading.Thread(target=self.on_end, args=(status, text), name="harness-report", daemon=True)
+            thread.start()
+            thread.join(_RECORDING)
 
     def _claim(self, task: str) -> bool:
         """Whether this rank is the first to ask for `task`."""

@@ -21,6 +21,8 @@ from harness.layout import Place, format_ranks, name_ranks
 
 _GRACE = 10.0
 """Seconds for stragglers to hear an answer, or to be counted in a refusal that is certain already."""
+_REGROUPING = 60.0
+"""Seconds that launchers wait for each other after a failure, which includes the time that their ranks take to die."""
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ class Rendezvous:
         self._server = self._serve() if self.cluster.hosts_store else None
         try:
             self.address = Address(self.cluster.address, self._server.port if self._server else self.cluster.port)
-            store = self._join()
+            store = self._store = self._join()
             # torchrun's store outlives a restart, so each attempt works under a prefix of its own.
             prefix = uuid.uuid4().hex if self.cluster.leads else self._ask_for_prefix(store)
             self.address = replace(self.address, prefix=prefix)
@@ -88,6 +90,39 @@ class Rendezvous:
         if "error" in answer:
             raise (PipelineError if answer["mistake"] else RunError)(answer["error"])
         return answer["value"]
+
+    def next_attempt(self, objection: str | None) -> str | None:
+        """After a failure, move on to keys that no rank has written. If any launcher objects, all get its reason.
+
+        A launcher calls this once its own ranks are gone, so no rank of the old attempt still writes when a new starts.
+        """
+        prefix = hashlib.sha256(self.address.prefix.encode()).hexdigest()[:32]
+        board = Board(PrefixStore(prefix, self._store))
+        self.board.append("objections", json.dumps(objection))
+        if self.cluster.leads:
+            objection = self._collect_objections()
+            board.prepare(self.cluster.world_size)
+            self._announce("next-attempt", {"objection": objection})
+        else:
+            try:
+                answer = self._await(self.board, "next-attempt", time.monotonic() + 2 * _REGROUPING)
+            except RunError:
+                return "node 0 has left"
+            self.board.append("next-attempt/heard", "")
+            objection = json.loads(answer)["objection"]
+        if objection is None:
+            self.address, self.board = replace(self.address, prefix=prefix), board
+        return objection
+
+    def _collect_objections(self) -> str | None:
+        deadline = time.monotonic() + _REGROUPING
+        while True:
+            answers = [json.loads(row) for row in self.board.store.get("objections").splitlines()]
+            if any(answers) or len(answers) == self.cluster.launchers:
+                return next(filter(None, answers), None)
+            if time.monotonic() > deadline:
+                return f"a node was not ready for it within {_REGROUPING:g} s"
+            self._pause()
 
     def _announce(self, key: str, answer: Mapping[str, Any]) -> None:
         """Waits until it is heard, since the store may end with this process."""

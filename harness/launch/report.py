@@ -1,5 +1,6 @@
 """The closing report of a failed job: who is at fault, when, and in which of the user's lines."""
 
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import get_args
@@ -25,6 +26,17 @@ def cause(alarms: Sequence[Alarm]) -> Alarm:
         if not (worker_died and any(alarm.kind == "died" for alarm in alarms)):
             return alarms[0]
     return min(alarms, key=lambda alarm: get_args(Kind).index(alarm.kind))
+
+
+def fingerprint(alarm: Alarm) -> str:
+    """What an exception has in common with its recurrence: its line and its words. Empty for a death or a stall.
+
+    Numbers are left out, since a step, a rank, an address or an amount of free memory seldom comes twice.
+    """
+    if alarm.kind not in ("raised", "mismatch"):
+        return ""
+    words = ["#" if re.search(r"\d", word) else word for word in alarm.text.split()]
+    return " ".join([*map(str, users_lines(alarm.stack)[-1:]), *words])
 
 
 def death(rank: int, code: int, last_words: list[Line], job: Job) -> Alarm:

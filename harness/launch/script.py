@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from subprocess import Popen
@@ -100,6 +100,10 @@ class Membership:
             raise
         finally:
             self._guard.leave_call()
+
+    def report_to(self, record: Callable[[int, str], None]) -> None:
+        """Until the next call, `record` is given the exit status and the report if the guard ends the job."""
+        self._guard.on_end = record
 
     def leave(self) -> None:
         if os.getpid() != self._pid or Membership.current is not self:

@@ -42,6 +42,12 @@ class Outcome:
     """The rank whose exception ended the job."""
     echo: bool = False
     """Whether another launcher prints this report to the same place."""
+    exception: str = ""
+    """If one ended the job: a text that is the same whenever that exception recurs."""
+    lacks_launcher: bool = False
+    """Whether a launcher of the job is gone."""
+    signal: int = 0
+    """The signal that asked the job to stop, even if it then failed or finished instead."""
 
 
 class Supervisor:
@@ -50,12 +56,13 @@ class Supervisor:
     It does no training itself, so it can always see a rank's death and write the report.
     """
 
-    def __init__(self, job: Job, rendezvous: Rendezvous) -> None:
+    def __init__(self, job: Job, rendezvous: Rendezvous, signals: list[int] | None = None) -> None:
+        """`signals` are the stop signals that the caller has caught so far. Further ones are added to that list."""
         self._job, self._board, self._cluster = job, rendezvous.board, rendezvous.cluster
         self._ranks, guard = self._cluster.ranks, job.guard
         self._processes = Processes(job, self._ranks)
         self._heartbeats = Heartbeats(self._board, job.places, self._ranks, guard.timeout, guard.setup_timeout)
-        self._signals: list[int] = []
+        self._signals = [] if signals is None else signals
         self._exited: set[int] = set()
         self._unanswered = 0.0
         self._log_starts = {rank: job.log(rank).stat().st_size for rank in self._ranks if job.log(rank).exists()}
@@ -63,7 +70,7 @@ class Supervisor:
     def run(self) -> Outcome:
         # A call to a store whose host has lost power never returns, so calls are left to a thread that can be given up.
         outcome: Future[Outcome] = Future()
-        with self._catching_signals(), self._processes:
+        with catching_signals(self._signals), self._processes:
             threading.Thread(target=self._supervise, args=(outcome,), name="harness-supervisor", daemon=True).start()
             while not wait([outcome], POLL).done:
                 self._unanswered += POLL
@@ -75,7 +82,7 @@ class Supervisor:
         outcome = None
         try:
             outcome = self._watch()
-            outcome = replace(outcome, echo=not self._is_first_to_print())
+            outcome = replace(outcome, echo=not self._is_first_to_print(), signal=self._board.poll().signal)
             self._leave()
         except DistError:
             result.set_result(outcome or self._without_store())
@@ -177,7 +184,13 @@ class Supervisor:
                 return Outcome(**json.loads(published)), waited
         self._heartbeats.watch(self._heartbeats.launchers)
         cause, text = postmortem.investigate(self._board, self._job, pause)
-        outcome = Outcome(2 if cause.kind == "mistake" else 1, text, cause.rank)
+        outcome = Outcome(
+            2 if cause.kind == "mistake" else 1,
+            text,
+            cause.rank,
+            exception=report.fingerprint(cause),
+            lacks_launcher=self._heartbeats.any_is_lost(),
+        )
         self._board.store.set("report", json.dumps(asdict(outcome)))
         return outcome, waited
 
@@ -210,7 +223,7 @@ class Supervisor:
         places, first = self._job.places, self._ranks.start
         text = f"node 0 ({places[0].host}), which runs rank 0 and the job's store, is gone or cannot be reached"
         echo = any(place.node == places[first].node for place in places[1:first])
-        return Outcome(1, report.write([Alarm("lost", 0, text)], {}, {}, self._job), echo=echo)
+        return Outcome(1, report.write([Alarm("lost", 0, text)], {}, {}, self._job), echo=echo, lacks_launcher=True)
 
     def _is_first_to_print(self) -> bool:
         """The first to have a report prints it: for its node, or for the job where Slurm merges all output."""
@@ -227,15 +240,18 @@ class Supervisor:
             patience -= waited
         self._heartbeats.leave()
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def note(number: int, frame: FrameType | None) -> None:
-            self._signals.append(number)
 
-        numbers = heeded(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+@contextmanager
+def catching_signals(caught: list[int]) -> Iterator[None]:
+    """Add to `caught` the stop signals that this launcher gets meanwhile."""
+
+    def note(number: int, frame: FrameType | None) -> None:
+        caught.append(number)
+
+    numbers = heeded(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -27,6 +27,9 @@ from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Stage
 from harness.pipeline.script import ScriptSettings
+from harness.records import modules
+from harness.records.code_record import Code
+from harness.records.job_record import JobRecord
 from harness.records.packages import versions
 from harness.trainer import checks
 from harness.trainer.folder import StageFolder, is_outdated, stage_name
@@ -72,6 +75,9 @@ class Script:
             self.callbacks: Sequence[Callback] = checks.plugins_callbacks(Hooks(self._plugins))
         self._calls: Counter[str] = Counter()
         self._last_fit: str | None = None
+        self._code: Code | None = None
+        if self.settings.output_dir:
+            modules.imported()  # takes the files' digests now, before they can be edited while the script prepares
 
     def check_layout(self, devices: int, num_nodes: int) -> None:
         """Refuse groups that do not fit the ranks, before any rank starts."""
@@ -103,17 +109,23 @@ class Script:
                     log.warning("%s", untested)
                 seed, output_dir = world.control.broadcast_object((seed, output_dir), src=0)
                 folder = held.enter_context(StageFolder(self.settings, output_dir, name, world)) if output_dir else None
+                record = JobRecord(folder.path.parent) if folder else None
+                if record and world.rank == 0:
+                    held.enter_context(record.kept())
                 stage = self._describe(trainer, name, folder.seed(seed) if folder else seed, ckpt_path)
                 if stage.seed != seed and action == "fit":
                     log.warning("%s", _UNSEEDED)
                 runtime = self._set_up(trainer, stage, world, folder, held)
+                if folder and record:
+                    self._begin(trainer, runtime, folder, record, held)
                 unfinished = folder is not None and action == "fit"
                 ended_with = listed(folder.path)[-1:] if folder and folder.had_finished else []
                 with self._stopping(trainer, runtime, saves=folder is not None):
                     yield runtime
                 unfinished = False
-                if folder:
+                if folder and record:
                     folder.finish()
+                    record.end(0)
                 if folder and ended_with and ended_with == listed(folder.path)[-1:]:
                     log.warning(_NOTHING_TRAINED, folder.path)
         finally:
@@ -195,6 +207,18 @@ class Script:
         prepare = partial(prepare_model, restorer=restorer, checkpointer=checkpointer)
         data = StageData(context, world, sharding)
         return Runtime(context, world, layout, data, stop, prepare, checkpointer or Saves())
+
+    def _begin(
+        self, trainer: StageTrainer, runtime: Runtime, folder: StageFolder, record: JobRecord, held: ExitStack
+    ) -> None:
+        """Have the run folder say that this call is under way, with which code, and later how it has ended."""
+        stage, world = runtime.context.stage, runtime.world
+        record.begin(record.stages_up_to(stage.name), trainer.num_devices, trainer.num_nodes)
+        if world.size > 1 and ranks.Membership.current:
+            ranks.Membership.current.report_to(record.end_by_guard)
+        if world.rank == 0:
+            self._code = self._code or Code([stage], self.settings.pipeline.import_paths)
+            held.enter_context(self._code.recording(folder.path))
 
     @contextmanager
     def _stopping(self, trainer: StageTrainer, runtime: Runtime, *, saves: bool) -> Iterator[None]:

@@ -22,11 +22,14 @@ from harness.launch import cluster as clusters
 from harness.launch.output import to_terminal
 from harness.launch.rank import Job
 from harness.launch.rendezvous import Rendezvous
-from harness.launch.supervisor import Outcome, Supervisor
+from harness.launch.restarts import supervise
+from harness.launch.supervisor import Outcome
 from harness.layout import Layout
 from harness.manager import Hooks, build_plugins, lay_out
 from harness.pipeline import Pipeline, Stage
 from harness.records import run_folder, schedule, stage_record
+from harness.records.code_record import Code
+from harness.records.job_record import JobRecord
 from harness.records.packages import versions
 from harness.training.checkpoints import weights
 from harness.training.checkpoints.folder import listed
@@ -66,6 +69,7 @@ def launch(
     pipeline: Pipeline,
     *,
     fresh: bool = False,
+    restarts: int = 0,
     stands_for: Layout | None = None,
     quiet: bool = False,
     read_again: Callable[..., Pipeline] | None = None,
@@ -85,19 +89,25 @@ def launch(
         if not stands_for:
             planning.plan(pipeline)
         held.enter_context(run_folder.announce(pipeline.output_dir))
+        code = Code(pipeline.stages, pipeline.import_paths) if cluster.leads else None
+        record = JobRecord(pipeline.output_dir)
         try:
-            facts = _facts(at(_ANY_TIME))
+            facts = _facts(at(_ANY_TIME)) | {"--restarts": restarts}
             rendezvous = held.enter_context(Rendezvous(cluster, pipeline.guard.setup_timeout, facts))
-            first_start = rendezvous.decide(lambda: _claim(pipeline, rendezvous, held, fresh))
+            first_start = rendezvous.decide(lambda: _claim(pipeline, rendezvous, held, record, fresh))
             pipeline = at(datetime.fromisoformat(first_start))
             data = rendezvous.decide(lambda: _check_stages(pipeline, rendezvous, first_start, stands_for))
+            names = [stage.name for stage in pipeline.stages]
             if data is not None:
+                record.begin(names, cluster.devices, cluster.num_nodes)
                 _check_sharing(pipeline, rendezvous)
-        except RunError as error:
-            return Outcome(1, f"The run failed at start-up: {error}")
-        except DistError as error:
-            return Outcome(1, f"The run failed at start-up: a node left, or node 0 cannot be reached ({error})")
+        except (RunError, DistError) as error:
+            cause = error if isinstance(error, RunError) else f"a node left, or node 0 cannot be reached ({error})"
+            outcome = Outcome(1, f"The run failed at start-up: {cause}")
+            record.end(outcome.status, outcome.report)
+            return outcome
         if data is None:
+            record.confirm_finished(names)
             outcome, headline = Outcome(0), f"{one_line(pipeline.name)} is finished; nothing is left to do."
         else:
             job = Job(
@@ -112,14 +122,44 @@ def launch(
             )
             if cluster.leads and job.gpus is not None and not job.uses_nccl:
                 log.warning("The ranks share GPU %d and talk through gloo, which is slow.", job.gpus[0])
-            outcome = Supervisor(job, rendezvous).run()
+            outcome = supervise(job, rendezvous, restarts, record.note_restart)
+            record.end(outcome.status, outcome.report)
             headline = f"{one_line(pipeline.name)} finished in {time.monotonic() - started:.0f} s."
         if outcome.status == 128 + signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ:
             with suppress(RunError, DistError):  # all stay for it, since Slurm may end the job when one task exits
                 rendezvous.decide(clusters.requeue)
-        if cluster.leads and outcome.status == 0:
+        if code and outcome.status == 0:
             log.info("%s", "\n".join(["", headline, *summary(pipeline)]))
+            _warn_of_old_results(pipeline, code)
     return outcome
+
+
+def check(pipeline: Pipeline, *, fresh: bool) -> None:
+    """Raise the mistakes for which `launch` would refuse, as far as they show without taking the run folder."""
+    with planning.locating(pipeline):
+        planning.plan(pipeline)
+    for number, stage in enumerate(pipeline.stages):
+        stage_folder = pipeline.output_dir / stage.name
+        with planning.locating(pipeline, stage):
+            if listed(stage_folder) and not fresh and not planning.is_trial(pipeline):
+                schedule.judge(stage, schedule.StageRecord.of(stage, number, [], pipeline.output_dir), stage_folder)
+            elif fresh or not stage_folder.exists():
+                _check_sources(stage, pipeline.output_dir)
+
+
+def _warn_of_old_results(pipeline: Pipeline, code: Code) -> None:
+    """The summary shows the results of every stage, including those that an earlier job has finished."""
+    stages: dict[str, list[str]] = {}
+    for stage in pipeline.stages:
+        if changes := code.changes(pipeline.output_dir / stage.name):
+            stages.setdefault(changes, []).append(stage.name)
+    for changes, names in stages.items():
+        log.warning(
+            "The results of %s are those of earlier code, which has changed since: %s. "
+            "For the results of the present code, add --fresh or give output_dir=NEW_FOLDER.",
+            ", ".join(names),
+            changes,
+        )
 
 
 def _facts(pipeline: Pipeline) -> dict[str, Any]:
@@ -134,7 +174,7 @@ def _facts(pipeline: Pipeline) -> dict[str, Any]:
     return facts
 
 
-def _claim(pipeline: Pipeline, rendezvous: Rendezvous, held: ExitStack, fresh: bool) -> str:
+def _claim(pipeline: Pipeline, rendezvous: Rendezvous, held: ExitStack, record: JobRecord, fresh: bool) -> str:
     """On the first launcher: take the run folder, and return the time at which its run was first started."""
     if rendezvous.cluster.num_nodes > 1:
         plans = planning.plan(pipeline, lambda: Layout(rendezvous.places))
@@ -144,6 +184,7 @@ def _claim(pipeline: Pipeline, rendezvous: Rendezvous, held: ExitStack, fresh: b
         log.warning("%s", untested)
     fresh = fresh or planning.is_trial(pipeline)
     held.enter_context(run_folder.claim(pipeline.output_dir, fresh, rendezvous.agents, pipeline))
+    held.enter_context(record.kept())
     return run_folder.first_start(pipeline.output_dir)
 
 

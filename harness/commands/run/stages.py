@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from harness.layout import Layout
 from harness.pipeline import Pipeline, Stage
 from harness.pipeline.settings import same_setting
 from harness.records import ownership, schedule
+from harness.records.code_record import Code
 from harness.trainer.supervised import run_stage
 from harness.training.checkpoints.sources import trained_stages
 from harness.training.files import write_text
@@ -34,6 +35,9 @@ class StageRunner:
     stands_for: Layout | None
 
     def __call__(self, world: World, stop: StopRequest) -> None:
+        world.guard.begin("setting up", patient=True)
+        # Not the launcher's: a spawned rank has imported the files anew, and after a restart they may be others.
+        code = Code(self.pipeline.stages, self.pipeline.import_paths) if world.rank == 0 else None
         for number, stage in enumerate(self.pipeline.stages):
             world.guard.stage, world.guard.step = stage.name, None
             world.guard.begin("setting up", patient=True)
@@ -41,10 +45,11 @@ class StageRunner:
                 raise Stopped
             stage_folder = self.pipeline.output_dir / stage.name
             with planning.locating(self.pipeline, stage):
-                record = self._open(stage, number, stage_folder) if world.rank == 0 else None
+                record = self._open(stage, number, stage_folder, code) if code else None
                 if not world.control.broadcast_object(record is not None, src=0):
                     continue
-                run_stage(stage, stage_folder, world, stop, self.stands_for)
+                with code.recording(stage_folder) if code else nullcontext():
+                    run_stage(stage, stage_folder, world, stop, self.stands_for)
             world.guard.begin("ending the stage", patient=True)
             world.control.barrier()
             if record is not None:
@@ -53,13 +58,15 @@ class StageRunner:
                 gc.collect()
                 torch.cuda.empty_cache()
 
-    def _open(self, stage: Stage, number: int, stage_folder: Path) -> schedule.StageRecord | None:
+    def _open(self, stage: Stage, number: int, stage_folder: Path, code: Code) -> schedule.StageRecord | None:
         """Judged only now, since the stages before it may have changed its weights."""
         record = schedule.StageRecord.of(stage, number, self.data[stage.name], self.pipeline.output_dir)
         decision = schedule.judge(stage, record, stage_folder)
         record = decision.record
         if decision.verdict == "skip":
             log.info("Stage %s is finished.", stage.name)
+            if changes := code.changes(stage_folder):
+                log.warning("It does not run again, although the code has changed since: %s.", changes)
             return None
         if decision.warning:
             log.warning("%s", decision.warning)
