@@ -52,7 +52,7 @@ def test_changed_files_are_named_and_old_results_are_called_old(project):
     git(project, "init")
     git(project, "add", "parts")
     git(project, "commit", "-m", "First")
-    assert "changed" not in run_ok("job.yaml", cwd=project)
+    assert "has changed" not in run_ok("job.yaml", cwd=project)
     (first,) = versions(project)
     assert (first["git"]["commit"], first["git"]["uncommitted"]) == (git(project, "rev-parse", "HEAD"), ["mine.py"])
     assert first["modules"]["parts.late"]["sha256"] == hashlib.sha256(b"SCALE = 1\n").hexdigest()
@@ -60,7 +60,7 @@ def test_changed_files_are_named_and_old_results_are_called_old(project):
 
     project = shutil.copytree(project, project.with_name("copy"))
     (project / "unused.py").write_text("anything = 1\n")
-    assert "changed" not in run_ok("job.yaml", cwd=project)
+    assert "has changed" not in run_ok("job.yaml", cwd=project)
     (project / "parts/late.py").write_text("SCALE = 22\n")
     for _ in range(2):
         assert "those of earlier code, which has changed since: parts/late.py (" in run_ok("job.yaml", cwd=project)
@@ -71,7 +71,9 @@ def test_changed_files_are_named_and_old_results_are_called_old(project):
     assert "earlier code" not in output
     assert [(each["from_step"], each["hash"] == first["hash"]) for each in versions(project)] == [(0, True), (2, False)]
     assert status([project / "run"])[0].notes == ["the code changed during stage fit, at step 2"]
-    assert "changed" not in run_ok("job.yaml", "--fresh", cwd=project)
+    assert "has changed" not in run_ok("job.yaml", "--fresh", cwd=project)
+    (project / "run/fit/code.json").write_text("{")
+    assert "it is not known whether the code has changed" in run_ok("job.yaml", cwd=project)
 
 
 class Script(Command):
@@ -82,7 +84,7 @@ class Script(Command):
 
 
 def test_a_script_that_has_nothing_to_train_does_not_adopt_the_old_result(project):
-    assert "changed" not in Script(cwd=project).wait().output
+    assert "has changed" not in Script(cwd=project).wait().output
     before = versions(project)
     (project / "mine.py").write_text(f"{MODEL}# another\n")
     for _ in range(2):

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -82,8 +82,6 @@ class Code:
             log.warning(message, stage_folder.name, step, changes)
         elif earlier:
             current = earlier.pop()
-        elif step and (stage_folder / CODE_RECORD).exists():
-            log.warning("%s is damaged, so changes of the code go unnoticed this once.", stage_folder / CODE_RECORD)
         known_modules = 0
 
         def update() -> None:
@@ -119,12 +117,14 @@ def _read(stage_folder: Path) -> list[Version]:
     try:
         return pydantic.TypeAdapter(list[Version]).validate_python(content.get("versions"))
     except pydantic.ValidationError:
+        if (stage_folder / CODE_RECORD).exists():
+            log.warning("%s is damaged, so it is not known whether the code has changed.", stage_folder / CODE_RECORD)
         return []
 
 
 def _write(stage_folder: Path, versions: Sequence[Version]) -> None:
     rows = [{"hash": version.hash, **asdict(version)} for version in versions]
-    content: Mapping[str, object] = {"format": FORMAT, "versions": rows}
+    content = {"format": FORMAT, "versions": rows}
     if read_json(stage_folder / CODE_RECORD) != content:
         write_json(stage_folder / CODE_RECORD, content)
 

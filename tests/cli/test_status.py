@@ -223,8 +223,16 @@ WRONG_TYPES = dict.fromkeys(("state", "stages", "settings", "seen", "pid", "step
 
 @pytest.mark.parametrize(
     "damage",
-    [b"", b"\0" * 99, b'{"step": 1, "set', b"\xff\xfe[]\n", b"[" * 9999 + b"\n", b'{"step": NaN, "x": 1e999}\n', None]
-    + [json.dumps(WRONG_TYPES).encode() + b"\n"],
+    [
+        b"",
+        b"\x00" * 99,
+        b'{"step": 1, "set',
+        b"\xff\xfe[]\n",
+        b"[" * 9999 + b"\n",
+        b'{"step": NaN, "x": 1e999}\n',
+        None,
+        json.dumps(WRONG_TYPES).encode() + b"\n",
+    ],
     ids=range(8),
 )
 def test_no_damaged_file_hides_a_run(tmp_path, damage):

@@ -99,6 +99,8 @@ def read_run(folder: Path) -> Run:
     stages = [begun[name] for name in names if name in begun]
     is_done = bool(stages) and len(stages) == len(names) and all(stage.finished for stage in stages)
     state = "running" if is_locked else "failed" if report else _state(folder, job, is_done)
+    if state == "finished" and not stages:  # they were moved away, and the job that did so got no further
+        state = "lost"
     if stages and state != "finished":  # what follows the stage that began last is left from an earlier job
         present = max(stages, key=lambda stage: (stage.opened, not stage.finished, stage.number))
         stages = stages[: stages.index(present) + 1]

@@ -67,8 +67,8 @@ def declared(folder: Path) -> list[str]:
 def _read(folder: Path) -> StageStatus:
     record = reading.mapping(reading.content(folder / "stage.json"))
     settings = field(record, "settings", dict)
-    if settings and (run_folder := field(record, "folder", str)):
-        settings = _relative(settings, run_folder)
+    if settings:
+        settings = _relative(settings, field(record, "folder", str) or str(folder.parent.absolute()))
     values, timing = reading.last_values(folder / "metrics.jsonl"), reading.last_row(folder / "timing.jsonl")
     finished = field(record, "finished", bool) or False
     trains = (settings or {}).get("action", "fit") == "fit"
