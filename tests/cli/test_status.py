@@ -181,6 +181,9 @@ def test_time_left_comes_from_the_last_whole_line(tmp_path):
     assert one(run, "step", "seconds_left") == (40, 180)
     (run / "fit/timing.jsonl").write_text(lines[0].replace("100", "null") + "\n")
     assert one(run, "step", "seconds_left") == (10, None)
+    evaluating = fake(tmp_path / "other", {"state": "running"}, {"action": "test"}, finished=False)
+    (evaluating / "fit/timing.jsonl").write_text(lines[2] + "\n")
+    assert one(evaluating, "step", "seconds_left") == (None, 30)
 
 
 def test_each_metric_has_its_latest_value(tmp_path):

@@ -45,13 +45,8 @@ class Run:
 
     @property
     def seconds_left(self) -> float | None:
-        """In the present stage, at its latest pace."""
-        stage = self.stage
-        if self.state != "running" or not stage or stage.finished or stage.step is None:
-            return None
-        if stage.total_steps is None or stage.step_seconds is None:
-            return None
-        return max(stage.total_steps - stage.step, 0) * stage.step_seconds
+        """In the present stage."""
+        return self.stage.seconds_left if self.stage and self.state == "running" else None
 
     @property
     def code(self) -> list[CodeVersion]:

@@ -3,6 +3,7 @@
 The files' names are spelt out here, since the modules that write them import torch. They are part of the format.
 """
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -39,7 +40,8 @@ class StageStatus:
     step: int | None
     """The optimizer steps that it has made, if it trains."""
     total_steps: int | None
-    step_seconds: float | None
+    seconds_left: float | None
+    """At its latest pace."""
     metrics: dict[str, float | None]
     """`None` stands for a value that is not finite."""
     code: list[CodeVersion]
@@ -72,15 +74,16 @@ def _read(folder: Path) -> StageStatus:
     values, timing = reading.last_values(folder / "metrics.jsonl"), reading.last_row(folder / "timing.jsonl")
     finished = field(record, "finished", bool) or False
     trains = (settings or {}).get("action", "fit") == "fit"
+    step = _steps_made(folder, finished, values, timing) if trains else None
     return StageStatus(
         folder.name,
         number=field(record, "number", int) or 0,
         opened=field(record, "opened", int) or 0,
         finished=finished,
         settings=settings,
-        step=_steps_made(folder, finished, values, timing) if trains else None,
+        step=step,
         total_steps=field(timing, "total_steps", int) if trains else None,
-        step_seconds=field(timing, "step_seconds", float),
+        seconds_left=None if finished else _seconds_left(timing, step or 0),
         metrics={
             name: field(values, name, float)
             for name, value in values.items()
@@ -97,6 +100,15 @@ def _steps_made(folder: Path, finished: bool, values: dict[str, Any], timing: di
         return saved
     logged = field(values, "step", int)  # loggers count from 0
     return max(saved, 0 if logged is None else logged + 1, field(timing, "step", int) or 0)
+
+
+def _seconds_left(timing: dict[str, Any], steps_made: int) -> float | None:
+    """A stage that evaluates makes no optimizer steps, and its timing counts batches."""
+    step, total, pace = (field(timing, key, float) for key in ("step", "total_steps", "step_seconds"))
+    if step is None or total is None or pace is None:
+        return None
+    seconds = max(total - max(step, min(steps_made, total)), 0.0) * pace
+    return seconds if 0 <= seconds < math.inf else None
 
 
 def _relative(value: Any, run_folder: str) -> Any:
