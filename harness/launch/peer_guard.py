@@ -246,8 +246,7 @@ class PeerGuard(Guard):
             text = f"rank 0 ({self._job.places[0].host}), which holds the job's store, was killed or cannot be reached"
             text = report.write([Alarm("lost", 0, text, step=self.step)], {}, {}, self._job)
             _print(text)
-            if self._job.places[self.rank].node == 0 or self.rank == 1:  # one rank of each node gets here
-                self._record(1, text)
+            self._record(1, text)
         self.failed = True
         self._finish(1, [])
 

@@ -25,8 +25,8 @@ class Module:
             return None
 
 
-_seen: dict[str, tuple[object, Module | None]] = {}
-"""By file: what identifies one import of it, and its digest then. A file that is edited later is not what runs."""
+_seen: dict[tuple[str, str], tuple[object, Module | None]] = {}
+"""By name and file: what identifies one import, and the digest then. A file that is edited later is not what runs."""
 
 
 def imported(packages: Collection[str] = ()) -> dict[str, Module]:
@@ -39,9 +39,9 @@ def imported(packages: Collection[str] = ()) -> dict[str, Module]:
         if not isinstance(file, str) or not _is_users(file, may_be_installed=name.partition(".")[0] in packages):
             continue
         this_import = attributes.get("__spec__") or module  # a reload keeps the module, and gives it a new spec
-        if file not in _seen or _seen[file][0] is not this_import:
-            _seen[file] = this_import, Module.read(file)
-        if source := _seen[file][1]:
+        if (name, file) not in _seen or _seen[name, file][0] is not this_import:
+            _seen[name, file] = this_import, Module.read(file)
+        if source := _seen[name, file][1]:
             found["__main__" if name == "__mp_main__" else name] = source  # the script's name in a spawned process
     return found
 

@@ -255,3 +255,5 @@ def test_a_folder_that_is_no_run_is_named(tmp_path):
     assert result.status == 2
     assert "typo is no folder" in result.output
     assert "fit is the folder of a stage" in result.output
+    (tmp_path / "slurm-1.out").touch()
+    assert len(rows(*tmp_path.iterdir())) == 1

@@ -77,6 +77,8 @@ def status(folders: Sequence[Path]) -> list[Run]:
     """The runs in and below `folders`. Without any, those in `runs/` or else in the working directory."""
     problems, found = ProblemList(), dict[str, Path]()
     for folder in folders or [Path("runs") if Path("runs").is_dir() and not _is_run(Path()) else Path()]:
+        if len(folders) > 1 and os.path.isfile(folder):  # noqa: PTH113 (as when `runs/*` takes in Slurm's output)
+            continue
         for run in problems.attempt(_runs_of, folder) or ():
             found.setdefault(os.path.realpath(run), run)
     problems.raise_any()
