@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.discovery import hooks_of
 from harness.errors import PipelineError
 from harness.manager import Hooks, build_plugins
-from harness.pipeline import Pipeline, Target
+from harness.pipeline import Pipeline, Stage, Target
 
 _HOOKS = {"harness_fetch_run", "harness_release_run"}
 
@@ -20,8 +20,8 @@ class Keepers:
         self._hooks: list[Hooks] = []
         seen: list[Mapping[str, object]] = []
         for stage in pipeline.stages if pipeline else ():
-            keepers = {name: each for name, each in stage.plugins.items() if _keeps_runs(each)}
-            if keepers and not stage.scratch and keepers not in seen:
+            keepers = of(stage)
+            if keepers and keepers not in seen:
                 seen.append(keepers)
                 self._hooks.append(Hooks(build_plugins(stage.plugins)))
 
@@ -41,6 +41,11 @@ class Keepers:
             yield
         except PipelineError as error:
             raise self._pipeline.locate(error) if self._pipeline else error from None
+
+
+def of(stage: Stage) -> dict[str, object]:
+    """Those that a stage lists, as targets or instances."""
+    return {name: each for name, each in stage.plugins.items() if _keeps_runs(each) and not stage.scratch}
 
 
 def _keeps_runs(plugin: object) -> bool:

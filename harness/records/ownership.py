@@ -13,6 +13,7 @@ from harness.errors import PipelineError
 from harness.pipeline import Pipeline
 from harness.pipeline.settings import settings_of
 from harness.pipeline.weights import DOWNLOADS
+from harness.records.job_record import JOB_RECORD, REPORT
 from harness.records.stamps import DIGESTS
 from harness.training import files
 from harness.training.checkpoints.folder import CHECKPOINTS, is_checkpoint, listed
@@ -28,7 +29,7 @@ STARTERS = ".started-by"
 
 _INPUTS = ("weights_from", "ckpt_path")
 _LEDGER = ".written.json"
-_RECORDS = (RUN_RECORD, VERSIONS, PIPELINE, DIGESTS)
+_RECORDS = (RUN_RECORD, VERSIONS, PIPELINE, DIGESTS, JOB_RECORD, REPORT)
 _STAYING = (LOCK, STARTERS, _LEDGER)
 """These describe the folder and not the run in it."""
 

@@ -6,6 +6,7 @@ import signal
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -182,7 +183,8 @@ class Script:
         is_local = isinstance(ckpt_path, str | Path) and os.path.exists(ckpt_path)  # noqa: PTH110 - it may be a URL
         path = Path(ckpt_path).absolute() if is_local else None
         module, arguments = trainer.lightning_module, checks.trainer_arguments(trainer)
-        return self.settings.stage(name, trainer.action, seed, module, trainer.datamodule, arguments, path)
+        stage = self.settings.stage(name, trainer.action, seed, module, trainer.datamodule, arguments, path)
+        return replace(stage, scratch=trainer.is_trial)
 
     def _set_up(
         self, trainer: StageTrainer, stage: Stage, world: World, folder: StageFolder | None, held: ExitStack

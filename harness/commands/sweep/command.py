@@ -18,6 +18,7 @@ from harness.launch.output import to_terminal
 from harness.launch.supervisor import Outcome
 from harness.pipeline import Pipeline
 from harness.pipeline.document.quoting import escaped
+from harness.records import keepers
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,20 @@ def _check_all(source: str, points: Sequence[grid.Point], fresh: bool) -> list[_
         which = "" if len(names) == len(points) else f" (at the point {names[0]}{more})"
         report.add(replace(problem, message=problem.message + which))
     report.raise_any()
+    _refuse_one_mirror([each.pipeline for each in checked])
     return checked
+
+
+def _refuse_one_mirror(pipelines: Sequence[Pipeline]) -> None:
+    """A point would restore the run of the one before it, and take that for its own."""
+    seen: list[object] = []
+    for pipeline in pipelines:
+        found = [(stage, *each) for stage in pipeline.stages for each in keepers.of(stage).items()]
+        for stage, name, plugin in found:
+            if plugin in seen:
+                message = "would keep several points in one place; end its URL in ${output_dir}"
+                raise pipeline.locate(PipelineError(message, key=f"plugins.{name}"), stage)
+        seen += [plugin for *_, plugin in found]
 
 
 def _check(source: str, point: grid.Point, fresh: bool) -> _Checked:

@@ -13,7 +13,8 @@ import harness
 from harness_plugins.mirror.store import Store
 
 _RUN, _STAGE, _MANIFEST = "run.json", "stage.json", "manifest.json"
-_RECORDS = (_RUN, "versions.json", "pipeline.yaml", "hub-*.json", ".started-by", ".written.json", "logs")
+_RECORDS = (_RUN, "versions.json", "pipeline.yaml", "hub-*.json", "logs", "failure-report.txt")
+_HIDDEN_RECORDS = (".job.json", ".started-by", ".written.json")
 _ID = ".mirror-id"
 """In a stage's folder on both sides. It tells a stage from an earlier one of the same name that was set aside."""
 _SENT = ".mirror-sent.json"
@@ -54,9 +55,12 @@ class Copy:
         if not (self._folder / _RUN).exists():
             return
         self._check_owner()
-        entries = [each for pattern in (*_RECORDS, *self._also) for each in self._folder.glob(pattern)]
+        entries = [
+            each for pattern in (*_RECORDS, *_HIDDEN_RECORDS, *self._also) for each in self._folder.glob(pattern)
+        ]
         there = self._store.names()
         self._send_files([file for each in entries for file in _files(each)], there, self._sent)
+        self._store.remove(there.intersection(_RECORDS) - set(map(self._name, entries)))  # such as an old report
         stages = [each.parent for each in self._folder.glob(f"*/{_STAGE}") if ".old-" not in each.parent.name]
         stages.sort(key=lambda stage: _parse(_read(stage / _STAGE)).get("number", 0))
         for stage in stages:

@@ -1,6 +1,7 @@
 """The mirror's settings and hooks."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -42,7 +43,7 @@ class Mirror:
         if outside := [each for each in also if not Path(each).parts or each[0] == "/" or ".." in Path(each).parts]:
             message = f"give names within the run folder, such as `latents`, and not {outside[0]!r}"
             raise harness.PipelineError(message, key="plugins.mirror.also")
-        self.url, self.also, self.patience = url.rstrip("/"), tuple(also), patience
+        self.url, self.also, self.patience = re.sub(r"(?<=[^:/])/+", "/", url).rstrip("/"), tuple(also), patience
 
     @harness.hookimpl
     def harness_plan(self) -> list[str]:
@@ -64,7 +65,7 @@ class Mirror:
 
     @harness.hookimpl
     def harness_check_inputs(self, stage: harness.Stage, folder: Path) -> None:
-        if stage.scratch or not (folder.parent / ".lock").exists():
+        if stage.scratch:
             return
         ours = self._uploader(folder.parent)
         try:

@@ -102,3 +102,13 @@ def test_trials_leave_the_copy_alone_and_a_replaced_stage_is_set_aside(tmp_path)
     assert harness.download_run(str(tmp_path / "store"), tmp_path / "elsewhere")
     torch.testing.assert_close(load_weights(tmp_path / "elsewhere/second"), load_weights(tmp_path / "run/second"))
     assert (tmp_path / "store/second.old-1/checkpoints/step-00000005").is_dir()
+
+
+@pytest.mark.ranks
+def test_each_point_of_a_sweep_needs_a_url_of_its_own(tmp_path):
+    path = pipeline(tmp_path, 1, plugins={"mirror": {"url": str(tmp_path / "store")}})
+    result = harness_cli("sweep", path, "trainer.max_steps=1,2")
+    assert (result.status, "would keep several points in one place" in result.output) == (2, True)
+    result = harness_cli("sweep", path, "trainer.max_steps=1,2", f"plugins.mirror.url={tmp_path}/store/${{output_dir}}")
+    assert result.status == 0, result.output
+    assert len(list((tmp_path / "store").rglob("run.json"))) == 2
