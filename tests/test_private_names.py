@@ -62,6 +62,7 @@ PRIVATE = {
     "torch._ops:OpOverload": "_schema",
     "torch.distributed.distributed_c10d": "_resolve_process_group",
     "torch.nn:Module": "_apply",
+    "torch.nn:RNNBase": "_flat_weight_refs _init_flat_weights",
     "torch.utils": "_python_dispatch _pytree",
     "torch._dynamo.convert_frame": "_compile",
     "torch:Tensor": "_backward_hooks _post_accumulate_grad_hooks _version",

@@ -93,8 +93,13 @@ def suspects(stage: Stage, scratch: Path) -> Sequence[str]:
     """Why a layout can change the result, what was seen in this model first."""
     seen = (scratch / ".suspects").read_text().splitlines() if (scratch / ".suspects").exists() else []
     precision = str(stage.trainer.get("precision", "32"))
+    splitting = (
+        "the plan of `tensor_parallel`: what lies between a colwise layer and its rowwise one sees only a part of the "
+        "features, which breaks a fused projection such as qkv, and a softmax or a norm over them"
+    )
     return [
         *seen,
+        *([splitting] if "tensor_parallel" in stage.plugins else []),
         *([f"precision {precision} rounds far more than fp32; try trainer.precision=32"] if "16" in precision else []),
         "a loss or a random draw that depends on the rank; key draws by `context.generator` and `context.batch.places`",
         "a loss that is no mean over samples, or a mask that is not scaled by `context.batch.scale`",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+_COPIED = "copied_on_meta"
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:
@@ -43,8 +44,55 @@ def substituted(module: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> Iter
 
 
 def writes(tensor: Tensor) -> int:
-    """How often a tensor has been changed in place, other than through `.data`. This is counted on `meta` too."""
+    """How often a tensor has been changed in place. This is counted on `meta` too."""
     return tensor._version
+
+
+def is_a_copy(tensor: Tensor) -> bool:
+    """Whether `deepcopy` made this parameter from one on `meta`."""
+    return _COPIED in vars(tensor)
+
+
+def count_all_writes_on_meta() -> None:
+    """Have `writes` see `weight.data.normal_()` and `weight.data = values`, and have `deepcopy` keep the count.
+
+    This lasts until the process ends, and changes nothing for a parameter that is not on `meta`.
+    """
+    plain: Any = Tensor.data
+    deepcopy: Any = nn.Parameter.__deepcopy__
+
+    def read(self: nn.Parameter) -> Any:
+        return self.detach() if type(self) is nn.Parameter and self.is_meta else plain.__get__(self)
+
+    def assign(self: nn.Parameter, value: Tensor) -> None:
+        if type(self) is nn.Parameter and self.is_meta:
+            # `Module.to` assigns too: the parameter itself, or a copy in another type or memory format.
+            is_converted = (value.dtype, value.stride()) != (self.dtype, self.stride())
+            if not is_converted and value.untyped_storage() is not self.untyped_storage():
+                torch.autograd.graph.increment_version(self)
+        plain.__set__(self, value)
+
+    def copy(self: nn.Parameter, memo: dict[int, Any]) -> Any:
+        made = deepcopy(self, memo)
+        if type(self) is nn.Parameter and self.is_meta:
+            vars(made)[_COPIED] = True
+            for _ in range(writes(self) - writes(made)):
+                torch.autograd.graph.increment_version(made)
+        return made
+
+    nn.Parameter.data = property(read, assign)  # type: ignore[assignment]
+    nn.Parameter.__deepcopy__ = copy  # type: ignore[method-assign]
+
+
+@contextmanager
+def without_weak_references(module: nn.Module) -> Iterator[None]:
+    """Recurrent layers hold weak references to their weights, and `swap_tensors` refuses a tensor that has any."""
+    recurrent = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
+    for each in recurrent:
+        each._flat_weight_refs = []
+    yield
+    for each in recurrent:
+        each._init_flat_weights()
 
 
 class Structure(NamedTuple):

@@ -5,17 +5,20 @@ They get memory once they are sharded, and hold NaN until something fills them: 
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from harness.compat.modules import writes
+from harness.compat.modules import count_all_writes_on_meta, without_weak_references, writes
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.training import tensors
+
+# A script builds its module before it calls the Trainer, so importing that is the last chance to see what is lost.
+count_all_writes_on_meta()
 
 _waiting: dict[int, int] = {}
 """For the id of each tensor that `allocated` has given memory, how often it had been written to by then."""
@@ -34,19 +37,24 @@ def on_meta(module: nn.Module) -> dict[str, Tensor]:
 def allocated(module: nn.Module, device: torch.device, shard_device: torch.device) -> Iterator[dict[str, Tensor]]:
     """Give memory to the tensors on `meta`, and yield them. They stay the same objects, so ties and lists hold."""
     found = on_meta(module)
-    for tensor in found.values():
-        with torch.no_grad():
-            real = torch.empty_like(tensor, device=shard_device if isinstance(tensor, DTensor) else device)
-            mark_unfilled(tensors.local(real))
-        if isinstance(tensor, nn.Parameter):
-            real = nn.Parameter(real, tensor.requires_grad)
-        vars(real).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, real)
-        _waiting[id(tensor)] = writes(tensor)
+    with without_weak_references(module) if found else nullcontext():
+        for tensor in found.values():
+            _allocate(tensor, shard_device if isinstance(tensor, DTensor) else device)
     try:
         yield found
     finally:
         _waiting.clear()
+
+
+def _allocate(tensor: Tensor, device: torch.device) -> None:
+    with torch.no_grad():
+        real = torch.empty_like(tensor, device=device)
+        mark_unfilled(tensors.local(real))
+    if isinstance(tensor, nn.Parameter):
+        real = nn.Parameter(real, tensor.requires_grad)
+    vars(real).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, real)
+    _waiting[id(tensor)] = writes(tensor)
 
 
 def mark_unfilled(tensor: Tensor) -> Tensor:

@@ -18,10 +18,13 @@ from harness.distributed.world import World
 from harness.errors import PipelineError
 from harness.training import fsdp, tensors
 from harness.training.context import Context, topology
+from harness.training.partial_gradients import refuse_partial_gradients
 
 _BUCKET = 2**22
 """Gradients up to this many elements are averaged together, in one flat copy."""
 _DENSE, _SPARSE = 1, 2
+_COMPARISONS = 3
+"""How many backward passes tensor peers compare. Behind a layer that starts at zero, the first gives only zeros."""
 
 
 class ShardedSteps:
@@ -52,6 +55,10 @@ class ShardedSteps:
         peers = topology(context).tensor_peers
         copied = [each for each in reduced if peers.size > 1 and not _ranks_of(each) >= set(peers.ranks)]
         self._averaged = self._others | dict.fromkeys(copied, peers)
+        unsplit = {each for each in self._others if not isinstance(each, DTensor)}.union(copied)
+        self._peers = peers
+        self._unsplit = {name: each for name, each in module.named_parameters() if each in unsplit}
+        self._comparisons_left = _COMPARISONS if peers.size > 1 else 0
         self._reduces_each_batch = self._manual or fsdp.saves_memory(module) or (not reduced and peers.size == 1)
         self._accumulates = self._unreduced = False
         self._mixing = ExitStack()
@@ -124,6 +131,10 @@ class ShardedSteps:
                 unit.defer()
         for shard in without_gradient.difference(used):
             shard.grad = None
+        if self._comparisons_left:
+            self._comparisons_left -= 1
+            compared = {name: each for name, each in self._unsplit.items() if used.get(each) == _DENSE}
+            refuse_partial_gradients(compared, self._peers, self._world.device)
         self._average({each: kind for each, kind in used.items() if self._averaged.get(each)})
         if any(not isinstance(each, DTensor) and each.grad is not None for each in self._others):
             internals.mixing_whole_and_sharded(self._mixing)

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+import torch
 from lightning.pytorch import LightningModule
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
@@ -17,7 +19,7 @@ import harness
 
 __all__ = ["TensorParallel"]
 
-Style = Literal["colwise", "rowwise", "colwise_rep", "rowwise_rep"]
+Style = Literal["colwise", "rowwise", "colwise_rep", "rowwise_rep", "replicated_with_grad_allreduce"]
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -25,6 +27,8 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise_rep": partial(ColwiseParallel, output_layouts=Replicate()),
     "rowwise_rep": partial(RowwiseParallel, input_layouts=Replicate()),
 }
+_REPLICATED = "replicated_with_grad_allreduce"
+"""transformers' name for a layer that all ranks hold whole, and that each applies to its own heads."""
 _IN_TRANSFORMERS = {
     "colwise_gather_output": "colwise_rep",
     "rowwise_split_input": "rowwise_rep",
@@ -39,7 +43,8 @@ class TensorParallel:
 
     Args:
         plan: For patterns of submodule names, such as `blocks.*.up`, the style to split them in: `colwise`, `rowwise`,
-            `colwise_rep` (whole output) or `rowwise_rep` (whole input). By default, that of each transformers model.
+            `colwise_rep` (whole output) or `rowwise_rep` (whole input); or `replicated_with_grad_allreduce` for a
+            norm between the two that all heads share. By default, that of each transformers model.
     """
 
     # Checkpoints hold whole tensors under the same keys however the layers were split, or whether they were at all.
@@ -59,12 +64,38 @@ class TensorParallel:
         if size == 1:
             return
         styles = _own_styles(module, size) if self.plan is None else _match(module, self.plan)
+        replicated = [name for name, style in styles.items() if style == _REPLICATED]
+        styles = {name: style for name, style in styles.items() if style != _REPLICATED}
         tied = _tied(module)
         for name, style in styles.items():
             _check(name, module.get_submodule(name), style, size, tied)
         mesh = context.mesh("tp")
         for name, style in styles.items():
             _split(module.get_submodule(name), style, partial(parallelize_module, device_mesh=mesh))
+        for layer in map(module.get_submodule, replicated):
+            # Each rank's heads give a part of this layer's gradient, and the core averages what is not split. So the
+            # gradient is scaled up within the layer, which makes a sum of that average, and down again before it.
+            layer.register_forward_hook(partial(_scale_output_gradient, size))
+            layer.register_forward_pre_hook(partial(_scale_input_gradients, 1 / size), with_kwargs=True)
+
+
+def _scale_output_gradient(factor: float, layer: nn.Module, inputs: object, output: object) -> Any:
+    return apply_to_collection(output, Tensor, _ScaleGradient.apply, factor)
+
+
+def _scale_input_gradients(factor: float, layer: nn.Module, args: object, kwargs: object) -> Any:
+    return apply_to_collection((args, kwargs), Tensor, _ScaleGradient.apply, factor)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return tensor.clone()  # autograd would refuse a later change in place to a view
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * ctx.factor, None
 
 
 def _split(layer: nn.Module, style: str, parallelize: Callable[..., object]) -> None:
@@ -121,9 +152,9 @@ def _own_styles(module: nn.Module, size: int) -> dict[str, str]:
     if not styles:
         example = "{blocks.*.up: colwise, blocks.*.down: rowwise}"
         raise harness.PipelineError(f"the model has no plan of its own; give one, such as {example}", key=_KEY)
-    if name := next((name for name in styles if styles[name] not in _STYLES), None):
+    if name := next((name for name in styles if styles[name] not in get_args(Style)), None):
         raise harness.PipelineError(
-            f"the model's own plan splits {name} as {styles[name]!r}, which is none of torch's styles; give a `plan`",
+            f"the model's own plan splits {name} as {styles[name]!r}, which is no style of this plugin; give a `plan`",
             key=_KEY,
         )
     # An embedding that is also the output layer stays whole, which these styles allow, as they take and give all.

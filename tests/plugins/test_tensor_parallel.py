@@ -142,6 +142,30 @@ def test_a_transformers_model_is_split_by_its_own_plan(tmp_path):
     assert result.status == 0, result.output
 
 
+class Heads(Net):
+    """A norm that all heads share, as attention has for its queries and keys."""
+
+    def __init__(self):
+        super().__init__()
+        heads = [nn.Unflatten(-1, (-1, 3)), nn.LayerNorm(3), nn.Flatten(-2)]
+        self.net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 12), *heads, nn.Linear(12, 1))
+
+
+@pytest.mark.parametrize(("devices", "fsdp"), [(2, 1), (4, 2)], ids=["tp", "tp x fsdp"])
+def test_a_weight_that_all_heads_share_needs_its_style(tmp_path, devices, fsdp):
+    plan = {"net.1": "colwise", "net.5": "rowwise"}
+
+    def command(verb, plan):
+        plugins = {"mesh": {"tp": 2, "fsdp": fsdp}, "tensor_parallel": {"plan": plan}}
+        return harness_cli(verb, pipeline(tmp_path, devices, model=target(Heads), plugins=plugins))
+
+    refused = command("run", plan)
+    assert refused.status == 2
+    assert "net.3.bias is not split, and yet" in refused.output
+    result = command("verify", plan | {"net.3": "replicated_with_grad_allreduce"})
+    assert result.status == 0, result.output
+
+
 def meshes(context):
     found = {names: context.mesh(*names).mesh.tolist() for names in [("tp",), ("fsdp", "tp"), ("tp", "dp")]}
     with pytest.raises(harness.PipelineError, match="the groups world, tp form no mesh"):

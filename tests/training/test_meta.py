@@ -1,5 +1,6 @@
 """Modules that build their parameters on `meta`, against the same ones built for real."""
 
+import copy
 import json
 
 import pytest
@@ -121,14 +122,88 @@ def fit(module):
     return module
 
 
+class GPT(nn.Module):
+    def __init__(self, partly=False):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(64, 64), nn.Linear(64, 64, bias=False)
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 64), 2)
+        (self.layers if partly else self).apply(self._init_weights)
+        self.head.weight = self.tokens.weight
+
+    def _init_weights(self, layer):
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            nn.init.normal_(layer.weight, std=0.02)
+
+
+class ViT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.token, self.body, self.head = nn.Parameter(torch.zeros(4096)), nn.Linear(64, 64), nn.Linear(64, 64)
+        self.init_weights()
+
+    def init_weights(self):
+        self.token.data.normal_(0, 1e-3)
+        self.body.apply(self._init_weights)
+
+    _init_weights = GPT._init_weights
+
+
+class Following(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def reset_parameters(self):
+        self.layer.bias.fill_(self.layer.weight.mean().item())
+
+
+def assert_spread_alike(built, real):
+    for name, each in built.named_parameters():
+        if each.ndim > 1 or each.numel() > 1000:
+            assert each.float().std().item() == pytest.approx(real.get_parameter(name).float().std().item(), rel=0.1)
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("build", [GPT, ViT, lambda: nn.LSTM(64, 64).bfloat16().float()], ids=["gpt", "vit", "lstm"])
+def test_weights_are_spread_as_in_the_same_model_on_the_cpu(build):
+    module = Net()
+    with torch.device("meta"):
+        module.built = build()
+    assert_spread_alike(fit(module).built, build())
+
+
+def test_an_unsaved_random_buffer_does_not_depend_on_what_else_is_drawn():
+    class Random(Scale):
+        def reset_parameters(self):
+            self.table.normal_()
+
+    tables = []
+    for device in ("meta", "cpu"):
+        module = Net()
+        module.before = nn.Linear(4, 4, device=device)
+        with torch.device("meta"):
+            module.random = Random()
+        torch.manual_seed(0)
+        tables.append(fit(module).random.table)
+    assert torch.equal(*tables)
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
         (lambda net: net.register_parameter("token", nn.Parameter(torch.empty(3))), "token .* nothing fills it"),
         (lambda net: net.register_buffer("mask", torch.ones(3, dtype=torch.bool)), "mask .* nothing fills it"),
         (lambda net: nn.init.zeros_(net[4].weight), "4.weight .* what the constructor wrote to it is lost"),
+        (lambda net: net[4].weight.data.normal_(0, 0.02), "4.weight .* what the constructor wrote to it is lost"),
+        (lambda net: setattr(net[4].bias, "data", torch.ones(1)), "4.bias .* what the constructor wrote to it is lost"),
+        (lambda net: setattr(net[4], "bias", nn.Parameter(torch.ones(1))), "4.bias .* has replaced its layer's own"),
+        (lambda net: net.append(copy.deepcopy(net[4])), "5.weight .* a copy gets none of its original's values"),
+        (lambda net: setattr(net.append(nn.Embedding(1, 7))[4], "weight", net[5].weight), "tied Embedding and Linear"),
+        (lambda net: net.append(GPT(partly=True)), "did not apply `_init_weights` to it"),
+        (lambda net: net.append(Following()), "initialising a Following reads a tensor's values"),
+        (lambda net: setattr(net[4], "table", torch.ones(3)), "4.table .* no parameter or buffer"),
     ],
-    ids=["parameter", "buffer", "constructor"],
+    ids=["parameter", "buffer", "constructor", "data", "assigned", "new", "copy", "tied", "partly", "reads", "plain"],
 )
 def test_what_nothing_fills_is_an_error(spoil, words):
     module = Big()
@@ -150,6 +225,24 @@ def test_a_transformers_model_is_initialised_by_its_own_rules():
     torch.testing.assert_close(dict(built.named_buffers()), dict(real.named_buffers()))
     for name, each in built.named_parameters():
         torch.testing.assert_close(torch.std_mean(each), torch.std_mean(real.get_parameter(name)), atol=1e-3, rtol=0)
+
+
+def test_peft_starts_its_adapters_and_a_users_change_to_a_transformers_model_is_not_lost(said):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 1}
+
+    def build():
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
+        return peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules=["q_proj"]))
+
+    adapted, changed = Net(), Net()
+    with torch.device("meta"):
+        adapted.lm, changed.lm = build(), build()
+    assert_spread_alike(fit(adapted).lm, build())
+    assert "No source holds the frozen lm.base_model.model.model.embed_tokens.weight" in " ".join(said)
+    nn.init.zeros_(changed.lm.lm_head.weight)
+    with pytest.raises(harness.PipelineError, match=r"lm_head\.weight .* what the constructor wrote to it is lost"):
+        fit(changed)
 
 
 def test_the_manuals_module_gets_the_values_of_its_layers_own_initialisation():
