@@ -21,7 +21,7 @@ from harness.errors import PipelineError
 from harness.hookspecs import hookimpl
 from harness.launch.cluster import detect
 from harness.launch.supervisor import Outcome
-from harness.pipeline import CheckpointSettings, Pipeline, Stage
+from harness.pipeline import CheckpointSettings, Pipeline, Stage, Target
 from harness.training import tensors
 from harness.training.context import context
 
@@ -93,12 +93,16 @@ def suspects(stage: Stage, scratch: Path) -> Sequence[str]:
     """Why a layout can change the result, what was seen in this model first."""
     seen = (scratch / ".suspects").read_text().splitlines() if (scratch / ".suspects").exists() else []
     precision = str(stage.trainer.get("precision", "32"))
+    mesh = stage.plugins.get("mesh")
+    gathered_in = mesh.get("param_dtype") if isinstance(mesh, Target) else None
+    rounding = f"`param_dtype: {gathered_in}` rounds the weights only under FSDP2; try plugins.mesh.param_dtype=null"
     splitting = (
         "the plan of `tensor_parallel`: what lies between a colwise layer and its rowwise one sees only a part of the "
         "features, which breaks a fused projection such as qkv, and a softmax or a norm over them"
     )
     return [
         *seen,
+        *([rounding] if "16" in str(gathered_in) else []),
         *([splitting] if "tensor_parallel" in stage.plugins else []),
         *([f"precision {precision} rounds far more than fp32; try trainer.precision=32"] if "16" in precision else []),
         "a loss or a random draw that depends on the rank; key draws by `context.generator` and `context.batch.places`",

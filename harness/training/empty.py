@@ -22,6 +22,8 @@ count_all_writes_on_meta()
 
 _waiting: dict[int, int] = {}
 """For the id of each tensor that `allocated` has given memory, how often it had been written to by then."""
+_loaded: set[int] = set()
+"""The ids of those that `fill` has written to. A NaN in a source must not pass for a gap, and be drawn anew."""
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -44,6 +46,7 @@ def allocated(module: nn.Module, device: torch.device, shard_device: torch.devic
         yield found
     finally:
         _waiting.clear()
+        _loaded.clear()
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> None:
@@ -76,7 +79,8 @@ def _has_nan(tensor: Tensor) -> bool:
 def unfilled(module: nn.Module, everyone: Group) -> dict[str, Tensor]:
     """The tensors of which some rank's part still has no values. Collective."""
     named = {name: each for name, each in named_tensors(module).items() if id(each) in _waiting}
-    mine = [name for name, each in named.items() if not is_filled(each, _waiting[id(each)])]
+    doubtful = {name: each for name, each in named.items() if id(each) not in _loaded}
+    mine = [name for name, each in doubtful.items() if not is_filled(each, _waiting[id(each)])]
     anywhere = set(chain.from_iterable(everyone.all_gather_object(mine)))
     return {name: each for name, each in named.items() if name in anywhere}
 
@@ -91,6 +95,7 @@ def targets(module: nn.Module) -> dict[str, Tensor]:
 def fill(tensor: Tensor, whole: Tensor) -> Tensor:
     """Copy this rank's part of `whole` into `tensor`, and return that."""
     tensors.local(tensor).copy_(tensors.local(tensors.sharded_like(tensor, whole)))
+    _loaded.add(id(tensor))
     return tensor.detach()
 
 

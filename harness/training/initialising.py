@@ -110,7 +110,7 @@ def _call(initialiser: Initialiser) -> None:
             raise
         raise PipelineError(
             f"initialising a {type(initialiser.module).__name__} reads a tensor's values or assigns to its `.data`, "
-            "but a model on `meta` is initialised a few tensors at a time. Write in place, as with `copy_`, and do what "
-            "needs another tensor in `on_train_start` if `global_step` is 0",
+            "but a model on `meta` is initialised a few tensors at a time. Write in place, as with `copy_`, and do "
+            "what needs another tensor in `on_train_start` if `global_step` is 0",
             key="model",
         ) from error

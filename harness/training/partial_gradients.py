@@ -22,7 +22,11 @@ _OF_ITS_OWN, _OF_THE_MEDIAN = 0.25, 0.05
 
 @torch.no_grad()
 def refuse_partial_gradients(unsplit: Mapping[str, nn.Parameter], peers: Group, device: torch.device) -> None:
-    """Call this before the gradients of the `unsplit` parameters are averaged. Collective."""
+    """Call this before the gradients of the `unsplit` parameters are averaged. Collective.
+
+    A plugin whose ranks are meant to have different gradients for a parameter sets `differs_by_tp_rank` on it.
+    """
+    unsplit = {name: each for name, each in unsplit.items() if not getattr(each, "differs_by_tp_rank", False)}
     if not unsplit:
         return
     samples = torch.zeros(len(unsplit), _SAMPLED, dtype=torch.float32, device=device)
@@ -36,8 +40,8 @@ def refuse_partial_gradients(unsplit: Mapping[str, nn.Parameter], peers: Group, 
     differing = (gaps > _OF_ITS_OWN * sizes) & (gaps > _OF_THE_MEDIAN * sizes.median())
     if names := [name for name, differs in zip(unsplit, differing.tolist(), strict=True) if differs]:
         raise PipelineError(
-            f"{names[-1]} is not split, and yet the ranks of `mesh.tp` have different gradients for it, so it sees only "
-            "a part of the features. If all heads share it, give its layer the style `replicated_with_grad_allreduce`; "
-            "otherwise have the colwise layer before it give its whole output, with `colwise_rep`",
+            f"{names[-1]} is not split, and yet the ranks of `mesh.tp` have different gradients for it, so it sees "
+            "only a part of the features. If all heads share it, give its layer the style "
+            "`replicated_with_grad_allreduce`; otherwise make the colwise layer before it `colwise_rep`",
             key="plugins.tensor_parallel.plan",
         )

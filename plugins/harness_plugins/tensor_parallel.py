@@ -72,11 +72,19 @@ class TensorParallel:
         mesh = context.mesh("tp")
         for name, style in styles.items():
             _split(module.get_submodule(name), style, partial(parallelize_module, device_mesh=mesh))
-        for layer in map(module.get_submodule, replicated):
-            # Each rank's heads give a part of this layer's gradient, and the core averages what is not split. So the
-            # gradient is scaled up within the layer, which makes a sum of that average, and down again before it.
-            layer.register_forward_hook(partial(_scale_output_gradient, size))
-            layer.register_forward_pre_hook(partial(_scale_input_gradients, 1 / size), with_kwargs=True)
+        for name in replicated:
+            _sum_gradients(module.get_submodule(name), size)
+
+
+def _sum_gradients(layer: nn.Module, size: int) -> None:
+    """Each rank's heads give one term of this layer's gradient, and the core averages whatever is not split.
+
+    So the gradient is scaled up within the layer, which makes a sum of that average, and down again before it.
+    """
+    layer.register_forward_hook(partial(_scale_output_gradient, size))
+    layer.register_forward_pre_hook(partial(_scale_input_gradients, 1 / size), with_kwargs=True)
+    for parameter in layer.parameters():
+        vars(parameter)["differs_by_tp_rank"] = True
 
 
 def _scale_output_gradient(factor: float, layer: nn.Module, inputs: object, output: object) -> Any:
@@ -182,7 +190,9 @@ def _leaves_none_empty(features: int, size: int) -> bool:
 def _check(name: str, layer: nn.Module, style: str, size: int, tied: set[nn.Parameter]) -> None:
     """Refuse what torch would split without a word and get wrong."""
     plain = isinstance(layer, nn.Linear | nn.Embedding) and set(dict(layer.named_parameters())) <= {"weight", "bias"}
-    if not plain:
+    if hasattr(layer, "base_layer"):  # peft's, which calls its class `Linear` too
+        problem = "has an adapter, and only plain Linear and Embedding layers can be split"
+    elif not plain:
         problem = f"is a {type(layer).__name__}, and only plain Linear and Embedding layers can be split"
     elif not tied.isdisjoint(layer.parameters()):
         problem = "shares its weights with another layer, and splitting it would untie them"
@@ -195,4 +205,4 @@ def _check(name: str, layer: nn.Module, style: str, size: int, tied: set[nn.Para
         if features % size == 0 or (style == "colwise_rep" and _leaves_none_empty(features, size)):
             return
         problem = f"has {features} features to split {style}, which {size} ranks cannot share equally"
-    raise harness.PipelineError(f"{name} {problem}; leave it out of the plan", key=_KEY)
+    raise harness.PipelineError(f"{name} {problem}; give a `plan` that leaves it out", key=_KEY)

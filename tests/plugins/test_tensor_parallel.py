@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import harness
+from harness.commands import planning, verify
 from harness.testing import load_weights, run_ranks
 from tests.models import Data, Net
 from tests.support import harness_cli, pipeline, read_metrics, target
@@ -52,6 +53,7 @@ def job(folder, devices, mesh, batch_size, **trainer):
 def run(path, *overrides):
     result = harness_cli("run", path, *overrides)
     assert result.status == 0, result.output
+    assert "sequential all_reduce" not in result.output  # torch's warning of a norm over two dimensions of a mesh
     return path.parent / "run"
 
 
@@ -151,19 +153,27 @@ class Heads(Net):
         self.net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 12), *heads, nn.Linear(12, 1))
 
 
-@pytest.mark.parametrize(("devices", "fsdp"), [(2, 1), (4, 2)], ids=["tp", "tp x fsdp"])
+@pytest.mark.parametrize(("devices", "fsdp"), [(2, 1), pytest.param(4, 2, marks=pytest.mark.compat)], ids=str)
 def test_a_weight_that_all_heads_share_needs_its_style(tmp_path, devices, fsdp):
-    plan = {"net.1": "colwise", "net.5": "rowwise"}
+    plan, trainer = {"net.1": "colwise", "net.5": "rowwise"}, {"accumulate_grad_batches": 2}
 
     def command(verb, plan):
         plugins = {"mesh": {"tp": 2, "fsdp": fsdp}, "tensor_parallel": {"plan": plan}}
-        return harness_cli(verb, pipeline(tmp_path, devices, model=target(Heads), plugins=plugins))
+        return harness_cli(verb, pipeline(tmp_path, devices, model=target(Heads), plugins=plugins, trainer=trainer))
 
     refused = command("run", plan)
     assert refused.status == 2
     assert "net.3.bias is not split, and yet" in refused.output
     result = command("verify", plan | {"net.3": "replicated_with_grad_allreduce"})
     assert result.status == 0, result.output
+
+
+def test_verify_names_the_plan_and_the_rounding_among_the_causes(tmp_path):
+    plugins = {"mesh": {"tp": 2, "param_dtype": "bf16"}, "tensor_parallel": {"plan": PLAN}}
+    (stage,) = planning.read(pipeline(tmp_path, model=target(Wide), plugins=plugins), ()).stages
+    first, second, *_ = verify.suspects(stage, tmp_path)
+    assert "param_dtype" in first
+    assert "qkv" in second
 
 
 def meshes(context):

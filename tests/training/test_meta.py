@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import harness
+from harness.commands.export import export
 from harness.testing import load_weights
 from tests.manual import blocks
 from tests.models import Block, Data, Net
@@ -50,7 +51,7 @@ class Big(Net):
 class Untied(Big):
     def __init__(self):
         super().__init__()
-        self.net[3].layers[0].bias = nn.Parameter(torch.empty(7, device="meta"))
+        self.net[3].layers[0].bias = nn.Linear(7, 7, device="meta").bias
 
 
 def job(folder, devices, plugins=None, *, model=target(Big), steps=4, **sections):  # noqa: B008
@@ -99,7 +100,7 @@ def test_weights_from_a_source_train_as_they_do_in_a_real_module(tmp_path, kind)
 
 
 @pytest.mark.ranks
-def test_a_run_is_resumed_evaluated_and_exported(tmp_path):
+def test_a_run_is_resumed_evaluated_and_exported(tmp_path, said):
     stages = {"fit": {}, "test": {"action": "validate", "weights_from": "fit"}}
     whole = run(tmp_path / "whole", 2, SHARDED, steps=6, stages=stages)
     run(tmp_path / "parts", 2, SHARDED, steps=3)
@@ -109,11 +110,23 @@ def test_a_run_is_resumed_evaluated_and_exported(tmp_path):
         result = harness_cli("export", whole, tmp_path / out, *options)
         assert result.status == 0, result.output
     expected = load_weights(whole)
+    export(whole, tmp_path / "again.ckpt", None, "last", ())
+    assert "`load_from_checkpoint` cannot fill" in " ".join(said)
+    Big.load_from_checkpoint(tmp_path / "all.ckpt", device="cpu")
     torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "all.safetensors"), expected)
     torch.testing.assert_close(dict(torch.load(tmp_path / "all.ckpt")["state_dict"]), expected)
     torch.testing.assert_close(
         safetensors.torch.load_file(tmp_path / "net.safetensors")["1.weight"], expected["net.1.weight"]
     )
+
+
+@pytest.mark.ranks
+def test_a_nan_in_a_source_is_not_drawn_anew(tmp_path):
+    state = Big("cpu").state_dict()
+    state["net.1.weight"][0, 0] = torch.nan
+    result = harness_cli("run", job(tmp_path, 1, weights_from=str(save_in_shards(state, tmp_path / "source"))))
+    assert result.status == 1, result.output
+    assert "finite" in result.output
 
 
 def fit(module):

@@ -58,6 +58,8 @@ def export(
     _refuse_missing_transforms(stage, stage_folder)
     with planning.locating(pipeline, stage), announce(run_folder), contextlib.chdir(started_in):
         model = build_model(stage)
+        if as_ckpt:
+            formats.warn_if_on_meta(model)
         # A `.ckpt` gets the weights as they were stored, since `on_load_checkpoint` may be needed to make them fit.
         if loaded.left_out or not as_ckpt:
             model.configure_model()

@@ -13,6 +13,7 @@ from torch import nn
 from harness.commands.export import tensor_file
 from harness.compat import hyperparameters
 from harness.errors import PipelineError
+from harness.training.empty import on_meta
 from harness.training.tensors import COMPILED, plain_keys
 
 CKPT = ".ckpt"
@@ -41,6 +42,14 @@ def write_ckpt(weights: Mapping[str, Any], rest: Mapping[str, Any], model: Light
             f"a hyperparameter cannot be pickled ({error}); leave it out with `save_hyperparameters(ignore=...)`"
         ) from None
     return out
+
+
+def warn_if_on_meta(model: LightningModule) -> None:
+    if on_meta(model):
+        log.warning(
+            "`load_from_checkpoint` cannot fill a module that builds itself on `meta`. Have it build on the CPU there, "
+            "by an argument of its constructor, say."
+        )
 
 
 def find_submodule(model: nn.Module, name: str) -> nn.Module:
