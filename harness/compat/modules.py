@@ -81,7 +81,7 @@ def count_all_writes_on_meta() -> None:
         return made
 
     nn.Parameter.data = property(read, assign)  # type: ignore[assignment]
-    nn.Parameter.__deepcopy__ = copy  # type: ignore[method-assign]
+    nn.Parameter.__deepcopy__ = copy  # type: ignore[assignment, method-assign]
 
 
 @contextmanager

@@ -23,7 +23,7 @@ Writers = list[tuple[Initialiser, int]]
 def refuse_other_values(module: nn.Module, writers: Mapping[str, Writers], constructed: Mapping[str, int]) -> None:
     """`constructed` says how often the constructor wrote to each tensor."""
     named = empty.named_tensors(module)
-    applied, passed_over = [], []
+    applied, passed_over = list[str](), list[str]()
     for name in (name for name in writers if name in constructed):
         if problem := _problem(module, name, named[name], writers[name], constructed[name]):
             raise _lost(name, problem)

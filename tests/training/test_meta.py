@@ -201,6 +201,7 @@ def test_an_unsaved_random_buffer_does_not_depend_on_what_else_is_drawn():
     assert torch.equal(*tables)
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
