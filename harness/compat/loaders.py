@@ -1,15 +1,23 @@
 """torch's `DataLoader` from the inside."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
-from torch.utils.data import DataLoader, Dataset, dataloader
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, dataloader, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader  # type: ignore[import-untyped]
 
 LOADER_FILE = dataloader.__file__
 """Where a rank stands while it waits for a batch."""
 WORKER_FUNCTION = "_worker_loop"
 """The function at the root of a worker's stack."""
 _OF_TORCH = {*vars(DataLoader(Dataset())), "_iterator"}
+_SETTINGS = (
+    *("dataset", "batch_size", "drop_last", "collate_fn", "generator", "pin_memory", "timeout"),
+    *("num_workers", "prefetch_factor", "persistent_workers", "worker_init_fn", "multiprocessing_context"),
+)
 
 
 def copy_with(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
@@ -35,3 +43,43 @@ def stop_workers(loader: object) -> None:
     if isinstance(loader, DataLoader) and hasattr(loader._iterator, "_shutdown_workers"):
         loader._iterator._shutdown_workers()  # type: ignore[union-attr]
         loader._iterator = None
+
+
+def iterates_as_usual(loader: object) -> bool:
+    """Whether it is torch's or torchdata's loader, or a subclass that iterates as they do."""
+    return getattr(type(loader), "__iter__", None) in (DataLoader.__iter__, StatefulDataLoader.__iter__)
+
+
+def streams_as_usual(loader: object) -> bool:
+    """Whether it does so over an `IterableDataset`. torch looks for a DataPipe by its class, so none is wrapped."""
+    dataset = getattr(loader, "dataset", None)
+    return iterates_as_usual(loader) and isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe)
+
+
+def with_state(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """torchdata's loader with the settings of `loader`, which must stream as usual."""
+    settings = {name: getattr(loader, name) for name in _SETTINGS}
+    # torchdata 0.11 calls this function, which newer versions of torch warn of or lack.
+    with mock.patch.object(torch, "set_vital", create=True):
+        stateful: DataLoader[Any] = StatefulDataLoader(**settings)
+    return stateful
+
+
+def iterate_with(loader: DataLoader[Any], **changes: Any) -> Iterator[Any]:
+    """Start a pass with `changes` that only its iterator and its workers keep."""
+    before = {name: getattr(loader, name) for name in changes}
+    vars(loader).update(changes)
+    try:
+        return iter(loader)
+    finally:
+        vars(loader).update(before)
+
+
+def samples_of(batches: Any) -> object:
+    """The iterator of the dataset, within that of a loader that streams without workers."""
+    return batches._dataset_fetcher.dataset_iter
+
+
+def show_in_worker(dataset: Dataset[Any]) -> None:
+    """Have `get_worker_info().dataset` give this one."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)

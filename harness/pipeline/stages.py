@@ -25,6 +25,8 @@ class CheckpointSettings:
     """Also save frozen submodules that training has left unchanged."""
     allow_pickle: bool = False
     """Load state that holds arbitrary Python objects, which can run code."""
+    fast_forward: bool = False
+    """Resume a stream that has no `state_dict` by reading its epoch again, up to where it stood."""
     keep_every: PositiveInt | None = None
     """Optimizer steps between milestones, which are saved in any case and never removed."""
     every_n_minutes: PositiveFloat | None = None

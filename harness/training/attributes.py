@@ -18,6 +18,8 @@ from harness.training.holders import STATE, STRUCTURE, Slot, Walk
 from harness.training.plain import Same, Stored, decode, encode, is_measured, is_timestamp, mark
 from harness.training.seeding import GENERATORS, derive
 
+STREAM = ".stream"
+"""Ends the name of a root that is a loader's stream."""
 _MISSING = object()
 
 
@@ -108,7 +110,11 @@ class Attributes:
         }
 
     def restore(self, values: Mapping[str, Stored], device: torch.device, *, keep_saving: bool = True) -> None:
-        holders = {path: (holder, own) for path, holder, own in Walk(self._roots()).holders("")}
+        roots = self._roots()
+        # Checkpoints that have no root for a stream know it by its path from the data module.
+        without_streams = {name: root for name, root in roots.items() if not name.endswith(STREAM)}
+        walks = [Walk(roots)] if len(without_streams) == len(roots) else [Walk(without_streams), Walk(roots)]
+        holders = {path: (holder, own) for walk in walks for path, holder, own in walk.holders("")}
         for path, stored in values.items():
             parent, _, name = path.rpartition(".")
             if parent in holders and path not in self._loaded:

@@ -12,7 +12,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 from torchmetrics import Metric
 
 from harness.compat import modules
@@ -102,9 +102,13 @@ class Walk:
         others = (type, FunctionType, MethodType, ModuleType, Callback, Sampler, DataLoader, Trainer, Tensor)
         if isinstance(value, others) or not hasattr(value, "__dict__") or _package(value) in _LIBRARIES:
             return False
-        file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-        is_local = file is not None and not file.startswith(_INSTALLED)
-        return is_local or _package(value) in ("__main__", *self._own_packages)
+        return is_local(value) or _package(value) in self._own_packages
+
+
+def is_local(value: object) -> bool:
+    """Whether its class is from the user's project rather than from an installed library."""
+    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
+    return _package(value) == "__main__" or (file is not None and not file.startswith(_INSTALLED))
 
 
 def _package(value: object) -> str:
@@ -128,6 +132,9 @@ def _attributes(holder: Any) -> dict[str, Any]:
         found = modules.plain_attributes(holder) | {STRUCTURE: modules.Structure.of(holder)}
     if isinstance(holder, Optimizer):  # private ones are torch's, and the others are in its state
         found = {name: value for name, value in found.items() if name[0] != "_" and isinstance(value, SCALARS)}
+    if isinstance(holder, IterableDataset) and hasattr(holder, "load_state_dict") and not is_local(holder):
+        # A library's stream restores itself, but leaves its epoch to a hook that calls `set_epoch`.
+        found = {name: value for name, value in found.items() if "epoch" in name}
     managed = _OF_LIGHTNING if isinstance(holder, LightningModule | LightningDataModule | Callback) else set()
     if isinstance(holder, Callback):
         managed = managed | _used_by_lightning(holder)

@@ -18,6 +18,7 @@ from harness.training.data.sharded import BatchSharding
 from harness.training.data.stage_data import StageData
 from harness.training.non_finite import NonFinite
 from harness.training.replicas import Replicas
+from harness.training.reporting.timing import Timing
 from harness.training.stopping import Stopped, StopRequest
 
 
@@ -57,6 +58,16 @@ class Runtime:
     prepare: Callable[[Any], Iterator[None]]
     """`prepare_model`, given the Trainer."""
     saves: Saves = field(default_factory=Saves)
+
+    @property
+    def has_folder(self) -> bool:
+        """False for a script without an `output_dir`, which writes only what Lightning would."""
+        return type(self.saves) is not Saves
+
+    @cached_property
+    def timing(self) -> Timing:
+        folder = self.context.folder if self.has_folder else None
+        return Timing(self.data.watch, self.world, self.context.groups["dp"].size, folder)
 
     @cached_property
     def non_finite(self) -> NonFinite:

@@ -54,12 +54,37 @@ class DataPosition(TypedDict, total=False):
 
     consumed: list[tuple[int, int]]
     """For each layout that the epoch has run on: its number of replicas, and the batches that each of them took."""
+    replicas: int
     batch_sizes: list[int | None]
     lengths: list[int | None]
     """Of the datasets."""
     global_batch: int | None
     dealers: list[Any]
     """The names of the plugins that shard the batches, and their settings."""
+
+
+class Bookmark(TypedDict):
+    """Where one rank stands in a training loader without indices."""
+
+    epoch: int
+    passes: int
+    """How often the loader has gone round in that epoch, beside a longer one."""
+    batches: int
+    """Of this pass, before the place that `state` is of."""
+    state: Any
+    """From the loader's `state_dict`, or `None` if it has none."""
+    generator: Any
+    """The state of a `DataLoader`'s own generator, as the pass began and now."""
+    ended: bool
+    """Whether the pass has no batch left."""
+    over: bool
+    """Whether the epoch takes no more batches from it. One that has not `ended` then stands before its last batch."""
+    digest: int | None
+    """Of the batch that follows, by which a resume tells whether it is exact."""
+    steered: bool
+    """Whether a hook has changed the loader's state since that batch was fetched."""
+    shape: dict[str, int | None]
+    """The loader's settings under which all this holds."""
 
 
 class RankState(TypedDict, total=False):
@@ -72,6 +97,8 @@ class RankState(TypedDict, total=False):
     metrics: dict[str, dict[str, Any]]
     """The states of the torchmetrics objects."""
     history: History
+    streams: list[Bookmark | None]
+    """For each training loader; `None` for one with indices."""
     differing: Entries
     """Where this rank's own checkpoint differs from rank 0's."""
 

@@ -8,14 +8,16 @@ from typing import Any
 from harness.errors import one_line
 from harness.pipeline import Pipeline
 from harness.training.checkpoints import folder as checkpoints
+from harness.training.reporting import bottlenecks
 from harness.training.reporting.loggers import METRICS
+from harness.training.reporting.timing import TIMING
 
 _SHOWN_FILES = 8
-_RECORDS = ("run.json", "versions.json", "stage.json", "pipeline.yaml", "loggers.json", "hparams.yaml")
+_RECORDS = ("run.json", "versions.json", "stage.json", "pipeline.yaml", "loggers.json", "hparams.yaml", TIMING)
 
 
 def summary(pipeline: Pipeline) -> list[str]:
-    """Each stage's last values and its outputs, and the run folder."""
+    """Each stage's last values, what held it back and its outputs, and the run folder."""
     lines = []
     for stage in pipeline.stages:
         folder = pipeline.output_dir / stage.name
@@ -26,6 +28,7 @@ def summary(pipeline: Pipeline) -> list[str]:
         ]
         outputs = [*checkpoints.listed(folder)[-1:], *files]
         lines.append(f"{stage.name}: {_last_values(folder / METRICS) or 'done'}")
+        lines += [f"  {line}" for line in bottlenecks.advice(folder)]
         lines += [f"  {shorten(path)}" for path in outputs[:_SHOWN_FILES]]
         if outputs[_SHOWN_FILES:]:
             lines.append(f"  and {len(outputs) - _SHOWN_FILES} more in {shorten(folder)}")

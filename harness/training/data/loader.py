@@ -17,8 +17,12 @@ from harness.compat.loaders import stop_workers
 from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.training.context import Batch, Context
+from harness.training.data.stateful import has_state
 from harness.training.seeding import derive
 from harness.training.stopping import STOP_SIGNALS
+from harness.training.stopwatch import Stopwatch
+
+_ENDED = object()
 
 
 class QueuedBatch(NamedTuple):
@@ -69,8 +73,8 @@ class Loader(ABC):
     _inner: Any
     """What is really iterated."""
 
-    def __init__(self, original: Any, context: Context, control: Group, loop: str) -> None:
-        self.original = original
+    def __init__(self, original: Any, context: Context, control: Group, loop: str, watch: Stopwatch) -> None:
+        self.original, self.watch = original, watch
         self.queued: deque[QueuedBatch] = deque()
         """One for each batch that was yielded and is not yet worked on."""
         self.context, self.control, self.loop = context, control, loop
@@ -78,8 +82,7 @@ class Loader(ABC):
         self.dp = context.groups["dp"]
         self.position: EpochStart | None = None
         self._passes = 0
-        self.has_state = all(hasattr(original, name) for name in ("state_dict", "load_state_dict"))
-        if self.has_state:  # Lightning saves the loaders that have these two, and matches them up by their order
+        if has_state(original):  # Lightning saves the loaders that have these two, and matches them up by their order
             self.state_dict, self.load_state_dict = self._state, self._load_state
 
     @property
@@ -100,7 +103,15 @@ class Loader(ABC):
         self.queued.clear()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(()) if self.position is None else self.batches(self.position)
+        return iter(()) if self.position is None else self._timed(self.batches(self.position))
+
+    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self.watch.loading:
+                data = next(batches, _ENDED)
+            if data is _ENDED:
+                return
+            yield data
 
     def close(self) -> Any:
         """End the workers, and return the user's loader."""

@@ -20,6 +20,7 @@ from harness.training.data.loader import EpochStart, Loader, QueuedBatch, Worker
 from harness.training.data.order import Batches, Firsts, SeededIndices, firsts, spread
 from harness.training.data.passes import Passes
 from harness.training.data.samplers import Single, SizedIterable, UnsizedIterable, batch_sampler_of, shards_itself
+from harness.training.stopwatch import Stopwatch
 
 _MOST_BATCHES_TO_COUNT = 200_000
 _ENDED = object()
@@ -49,9 +50,15 @@ class ShardedLoader(Loader):
     _source: Batches
 
     def __init__(
-        self, original: DataLoader[Any], context: Context, control: Group, loop: str, sharding: BatchSharding
+        self,
+        original: DataLoader[Any],
+        context: Context,
+        control: Group,
+        loop: str,
+        watch: Stopwatch,
+        sharding: BatchSharding,
     ) -> None:
-        super().__init__(original, context, control, loop)
+        super().__init__(original, context, control, loop, watch)
         self._sharding = sharding
         self._copied: dict[str, Any] = {}
         self._view: DataLoader[Any] | None = None
@@ -134,7 +141,9 @@ class ShardedLoader(Loader):
 
     def batches(self, position: EpochStart) -> Iterator[Any]:
         self._requested.clear()
-        length = self._choose_pass(position)
+        passes, length = self._passes, self._choose_pass(position)
+        if self._passes > passes and position.lengths is None:
+            return  # Lightning ends the epoch once each loader has run dry, and has to learn again that this one did
         # Workers get their seeds from this, and a `worker_init_fn` may seed a generator of its own from theirs.
         self._inner.generator.manual_seed(self.seed(position, "workers", self.dp.rank, self._skip, passes=self._passes))
         got = self._skip

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
@@ -15,9 +16,15 @@ from harness.training import tensors
 from harness.training.context import Context
 from harness.training.data.loader import Dummy, EpochStart, Loader, QueuedBatch
 from harness.training.data.sharded import BatchSharding, ShardedLoader
-from harness.training.data.stream import StreamLoader
+from harness.training.data.stream import Moment, StreamLoader
 from harness.training.seeding import GENERATORS, derive, next_seed, reseed
-from harness.training.state import DataPosition
+from harness.training.state import Bookmark, DataPosition, LoopState
+from harness.training.stopwatch import Stopwatch
+
+_OWN_GENERATOR = (
+    "the dataset has a random generator of its own, whose state was in the loader's workers. Draws from the global "
+    "generators of torch, NumPy and Python do resume"
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,22 +35,24 @@ class StageData:
     def __init__(self, context: Context, world: World, sharding: BatchSharding) -> None:
         self._context, self._world, self._sharding = context, world, sharding
         self.device = world.device
+        self.watch = Stopwatch(world.device)
         self.dummy = False
         self.in_batch = False
         self._current: QueuedBatch | None = None
         self._earlier: tuple[tuple[int, int], ...] = ()
         self._shape: DataPosition = {}
+        self._streams: list[StreamLoader] = []
 
     def note_generators(self) -> None:
         """Learn whether the user's code has left the ranks' global generators alike. Collective."""
         seeds = self._world.control.all_gather_object(next_seed(), label="the ranks' seeds")
         self._sharding = replace(self._sharding, seeded_alike=len(set(seeds)) == 1)
 
-    def wrap(self, loader: Any, loop: str, *, by_index: bool = True) -> Loader:
+    def wrap(self, loader: Any, loop: str, *, by_index: bool = True, saves: bool = False) -> Loader:
         if isinstance(loader, Loader):  # Lightning writes its loaders back into a user's CombinedLoader
             loader = loader.original
         if by_index and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            sharded = ShardedLoader(loader, self._context, self._world.control, loop, self._sharding)
+            sharded = ShardedLoader(loader, self._context, self._world.control, loop, self.watch, self._sharding)
             if self._sharding.stands_for == 1 or not sharded.sharded_by_user:
                 return sharded
         if self._sharding.stands_for > 1:
@@ -51,7 +60,12 @@ class StageData:
                 "a loader that shards itself cannot give one process the batches of several replicas; "
                 "verify with a map-style dataset and a sampler that is not distributed"
             )
-        return StreamLoader(loader, self._context, self._world.control, loop)
+        # `reload_dataloaders_every_n_epochs` may bring the same loader again, whose persistent workers then live on.
+        for earlier in self._streams if loop == "train" else ():
+            if earlier.original is loader:
+                earlier.measure()
+                return earlier
+        return StreamLoader(loader, self._context, self._world.control, loop, self.watch, saves=saves)
 
     def starts(self, loaders: Sequence[Loader], start: EpochStart, mode: str) -> list[EpochStart]:
         """Each loader's own, for loaders that Lightning combines in `mode`. They first take up any changes."""
@@ -79,16 +93,17 @@ class StageData:
                 loader.catch_up(own)
 
     def begin_training(
-        self, loaders: Sequence[Loader], start: EpochStart, mode: str, saved: DataPosition | None, *, used_up: bool
+        self, loaders: Sequence[Loader], start: EpochStart, mode: str, saved: LoopState, *, used_up: bool
     ) -> bool:
-        """Start an epoch or, given a `position()`, go on with it. Returns whether it goes on.
+        """Start an epoch or go on with a `saved` one, for which `restore_streams` follows. Returns whether it goes on.
 
         An epoch whose batches are `used_up`, and which has only its validation left, goes on in any case.
         """
-        before, starts = saved or DataPosition(), self.starts(loaders, start, mode)
+        before, starts = saved.get("position", DataPosition()), self.starts(loaders, start, mode)
+        self._follow_streams(loaders)
         self._shape = self._describe(loaders, start.accumulation)
         consumed = tuple((size, micro_batches) for size, micro_batches in before.get("consumed", ()))
-        if consumed and not used_up and (reason := self._why_restart(loaders, before)):
+        if consumed and not used_up and (reason := self._why_restart(loaders, starts, saved)):
             log.warning("Epoch %d starts again from its first batch: %s.", start.epoch, reason)
             consumed = ()
         elif self._sharding.replays and (change := self._change_of_length(before)):
@@ -99,18 +114,41 @@ class StageData:
         self._earlier = consumed[:-1] if consumed and consumed[-1][0] == replicas else consumed
         for loader, own in zip(loaders, starts, strict=True):
             loader.begin(replace(own, consumed=consumed))
-        if consumed and any(map(_draws_in_workers, loaders)):
-            log.warning(
-                "This resume is not exact: the dataset has a random generator of its own, whose state was in the "
-                "loader's workers. Draws from the global generators of torch, NumPy and Python do resume."
-            )
+            if used_up and isinstance(loader, StreamLoader):
+                loader.end_epoch()
+        if consumed and any(_draws_in_workers(loader) for loader in loaders if isinstance(loader, ShardedLoader)):
+            log.warning("This resume is not exact: %s.", _OWN_GENERATOR)
         return bool(consumed)
+
+    def restore_streams(self, loaders: Sequence[Loader], start: EpochStart, mode: str, saved: LoopState) -> None:
+        """Take each stream to where it stood, within an epoch that goes on or after the last one. Collective."""
+        streams = _streams(loaders, self.starts(loaders, start, mode), saved)
+        if not streams:
+            return
+        self._follow_streams(loaders)
+        replicas = self._context.groups["dp"].size
+        if (earlier := saved["position"].get("replicas", replicas)) != replicas:
+            if any(loader.knows_its_place for loader, _, _ in streams):
+                log.warning("The next epoch reads the stream from its first batch: %s.", _moved(earlier, replicas))
+            return
+        doubts = []
+        with self._world.guard.patiently("taking up the stream"):
+            for loader, own, bookmark in streams:
+                doubts.append(loader.restore(bookmark, loader.position or own))
+                if loader.keeps_a_generator_unchecked(bookmark) and _draws_in_workers(loader):
+                    doubts.append(_OWN_GENERATOR)
+            doubt = self._first_of_all(doubts)
+        if doubt:
+            log.warning("This resume may not be exact: %s.", doubt)
+
+    def bookmarks(self, loaders: Sequence[Loader], moment: Moment) -> list[Bookmark | None]:
+        return [loader.bookmark(moment) if isinstance(loader, StreamLoader) else None for loader in loaders]
 
     def position(self, batches: int) -> DataPosition:
         """What a checkpoint needs to go on after this epoch's first `batches`."""
         micro_batches = batches - sum(micro_batches for _, micro_batches in self._earlier)
         consumed = [*self._earlier, (self._context.groups["dp"].size, micro_batches)] if batches else []
-        return {**self._shape, "consumed": consumed}
+        return {**self._shape, "consumed": consumed, "replicas": self._context.groups["dp"].size}
 
     def take(self, loaders: Sequence[Loader], *key: object) -> None:
         """Make the batch that `loaders` yielded the current one, and seed the global generators for it."""
@@ -139,6 +177,11 @@ class StageData:
         """Of the current batch. A step that fetches its batches by itself has none, and counts as one sample."""
         return len(self._context._batch.indices) if self._context._batch else 1
 
+    @property
+    def global_samples(self) -> int:
+        """Of all replicas: in training those of the current step, and otherwise those of the current batch."""
+        return self._context._batch.total if self._context._batch else 0
+
     def release(self) -> None:
         self._context._batch = None
         self.dummy = self.in_batch = False
@@ -163,10 +206,25 @@ class StageData:
         changed = f"the dataset's length changed from {', '.join(map(str, old))} to {', '.join(map(str, new))}"
         return None if old == new else changed
 
-    def _why_restart(self, loaders: Sequence[Loader], before: DataPosition) -> str | None:
+    def _follow_streams(self, loaders: Sequence[Loader]) -> None:
+        """End the workers of the streams that a reload has replaced."""
+        for earlier in self._streams:
+            if earlier not in loaders:
+                earlier.close()
+        self._streams = [loader for loader in loaders if isinstance(loader, StreamLoader)]
+
+    def _first_of_all(self, reasons: Sequence[str | None]) -> str | None:
+        everyones = self._world.control.all_gather_object(list(reasons), label="the streams' places")
+        return next(filter(None, chain.from_iterable(everyones)), None)
+
+    def _why_restart(self, loaders: Sequence[Loader], starts: Sequence[EpochStart], saved: LoopState) -> str | None:
+        before, streams = saved["position"], _streams(loaders, starts, saved)
+        replicas, earlier = self._context.groups["dp"].size, before["consumed"][-1][0]
+        if streams and replicas != earlier:
+            return _moved(earlier, replicas)
+        if streams and (obstacle := self._first_of_all([each.obstacle(mark, own) for each, own, mark in streams])):
+            return obstacle
         sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
-        if not all(loader in sharded or loader.has_state for loader in loaders):
-            return "an IterableDataset, or a loader of a kind of its own, needs a `state_dict` to resume in the middle"
         if change := self._change_of_length(before):
             return change
         new = self._shape["batch_sizes"]
@@ -175,10 +233,29 @@ class StageData:
             return f"the loader's batch size changed from {', '.join(map(str, old))} to {', '.join(map(str, new))}"
         if not same_setting(before.get("dealers", self._shape["dealers"]), self._shape["dealers"]):
             return "the settings of the plugin that shards the batches changed"
-        moved = before["consumed"][-1][0] != self._context.groups["dp"].size
-        if moved and (len(loaders) > 1 or not sharded or sharded[0].sharded_by_user):
+        if replicas != earlier and (len(loaders) > 1 or sharded[0].sharded_by_user):
             return "several loaders, or one that shards itself, cannot be resumed on another number of replicas"
         return None
+
+
+def _moved(earlier: int, replicas: int) -> str:
+    return (
+        f"a stream shards itself, so its state for {earlier} replica{'s' * (earlier > 1)} does not hold for "
+        f"{replicas}. Only the same number of replicas goes on from where it stood"
+    )
+
+
+def _streams(
+    loaders: Sequence[Loader], starts: Sequence[EpochStart], saved: LoopState
+) -> list[tuple[StreamLoader, EpochStart, Bookmark | None]]:
+    bookmarks = saved.get("own", {}).get("streams", [])
+    if len(bookmarks) != len(loaders):
+        bookmarks = [None] * len(loaders)
+    return [
+        (loader, start, bookmark)
+        for loader, start, bookmark in zip(loaders, starts, bookmarks, strict=True)
+        if isinstance(loader, StreamLoader)
+    ]
 
 
 def _draws_in_workers(loader: Loader) -> bool:

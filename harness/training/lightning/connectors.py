@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,11 +48,11 @@ class DataConnector(_DataConnector):
             _worker_check(self.trainer, dataloader, f"{loop}_dataloader")
             if mode == RunningStage.TRAINING:
                 self._warn_if_unshuffled(dataloader)
-        stage_data = self.trainer.stage_data
+        wrap = partial(self.trainer.stage_data.wrap, loop=loop, saves=self.trainer.strategy.runtime.has_folder)
         if not (isinstance(dataloader, DataLoader) and overrides_iteration(dataloader)):
-            return stage_data.wrap(dataloader, loop)
+            return wrap(dataloader)
         if (self.trainer.shards_loaders or self.trainer.world_size == 1) and follows_its_sampler(dataloader):
-            return stage_data.wrap(dataloader, loop)
+            return wrap(dataloader)
         if self.trainer.context.groups["dp"].size > 1 and self.trainer.shards_loaders:
             rank_zero_warn(
                 f"{type(dataloader).__name__} iterates in a way of its own, so it is sharded as Lightning would: a "
@@ -60,7 +61,7 @@ class DataConnector(_DataConnector):
             dataloader = super()._prepare_dataloader(
                 dataloader, type(dataloader.sampler) is not SequentialSampler, mode
             )
-        return stage_data.wrap(dataloader, loop, by_index=False)
+        return wrap(dataloader, by_index=False)
 
     def _warn_if_unshuffled(self, loader: object) -> None:
         trainer = self.trainer

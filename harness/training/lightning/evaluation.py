@@ -1,5 +1,6 @@
 """Lightning's evaluation and prediction loops, with dummy batches run and discarded."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -63,7 +64,26 @@ def _lists_kept(module: object, keeps: bool) -> Iterator[None]:
         del each[length:]
 
 
-class EvaluationLoop(_EvaluationLoop):
+class _Timed:
+    """Times a stage that only evaluates or predicts, in which a batch counts as a step."""
+
+    trainer: "StageTrainer"
+
+    def _start_timing(self, batches: Sequence[int | float]) -> None:
+        if self.trainer.state.fn != TrainerFn.FITTING:
+            total = sum(batches)
+            self.trainer.timing.start(0, lambda: None if total == math.inf else int(total))
+            self.trainer.stage_data.watch.stepping.start()
+
+    def _time_batch(self) -> None:
+        """The clock runs on, since Lightning's loop fetches the next batch where no method of ours surrounds it."""
+        trainer = self.trainer
+        if trainer.state.fn != TrainerFn.FITTING:
+            trainer.stage_data.watch.stepping.lap()
+            trainer.timing.after_evaluating(trainer, trainer.stage_data.global_samples)
+
+
+class EvaluationLoop(_Timed, _EvaluationLoop):
     """Validation and test, in which every replica runs as many batches, and only real samples count."""
 
     trainer: "StageTrainer"
@@ -85,6 +105,7 @@ class EvaluationLoop(_EvaluationLoop):
         self._max_batches = limits(
             trainer, RunningStage.TESTING if trainer.testing else RunningStage.VALIDATING, loaders
         )
+        self._start_timing(self._max_batches)
         super().reset()
         trainer.stage_data.reseed(self._name, trainer.global_step)
 
@@ -96,6 +117,7 @@ class EvaluationLoop(_EvaluationLoop):
         batch = trainer.stage_data.without_needless_dummies(batch, current)
         with _discarded(trainer, trainer.stage_data.dummy):
             super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        self._time_batch()
         trainer.stage_data.release()
 
     def _store_dataloader_outputs(self) -> None:
@@ -109,7 +131,7 @@ class EvaluationLoop(_EvaluationLoop):
             self._results.agree()
 
 
-class PredictionLoop(_PredictionLoop):
+class PredictionLoop(_Timed, _PredictionLoop):
     """Prediction, in which callbacks see each sample once, whatever the layout."""
 
     trainer: "StageTrainer"
@@ -120,6 +142,7 @@ class PredictionLoop(_PredictionLoop):
         trainer.find_metrics()
         trainer.stage_data.begin(loaders, EpochStart(trainer.current_epoch), "sequential")
         self.max_batches = limits(trainer, RunningStage.PREDICTING, loaders)
+        self._start_timing(self.max_batches)
         super().reset()
         trainer.stage_data.reseed("prediction")
 
@@ -136,6 +159,7 @@ class PredictionLoop(_PredictionLoop):
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
         if trainer.stage_data.dummy and self._return_predictions:
             self._predictions[dataloader_idx].pop()
+        self._time_batch()
         trainer.stage_data.release()
 
     def _store_data_for_prediction_writer(self, batch_idx: int, dataloader_idx: int) -> bool:

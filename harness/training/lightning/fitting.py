@@ -5,6 +5,7 @@ done: its validation, its schedulers and its logging. A signal adds a third mome
 a resume has only these states to restore, and none of Lightning's guesses at what was left undone apply.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from harness.errors import PipelineError
 from harness.training import optimizers
 from harness.training.data.loader import EpochStart, Loader
+from harness.training.data.stream import Moment, StreamLoader
 from harness.training.lightning import metrics
 from harness.training.lightning.evaluation import limits, loaders_of, mode_of
 from harness.training.lightning.history import HistoryKeeper
@@ -86,7 +88,11 @@ class EpochLoop(_TrainingEpochLoop):
         start = EpochStart(trainer.current_epoch, trainer.accumulate_grad_batches)
         used_up = bool(saved.get("validates")) and self.batch_progress.is_last_batch
         with fit.history.ordering(again=bool(saved.get("position", {}).get("consumed"))):
-            goes_on = trainer.stage_data.begin_training(loaders, start, mode, saved.get("position"), used_up=used_up)
+            goes_on = trainer.stage_data.begin_training(loaders, start, mode, saved, used_up=used_up)
+        if goes_on and any(isinstance(loader, StreamLoader) for loader in loaders):
+            with fit.history.taking_up_streams():
+                trainer.stage_data.restore_streams(loaders, start, mode, saved)
+        fit.history.saved = None
         if not goes_on:
             super().reset()
         elif "tallies" in (own := saved.get("own", {})):
@@ -95,7 +101,8 @@ class EpochLoop(_TrainingEpochLoop):
             self._results.restore_entries(own.get("entries", []), trainer.torchmetrics)
         self.stepped = False
         data_fetcher.combined_loader.limits = limits(trainer, RunningStage.TRAINING, loaders)
-        iter(data_fetcher)
+        with trainer.stage_data.watch.stepping:  # where there is no length, this fetches the first batch
+            iter(data_fetcher)
         fit.follow_length(data_fetcher.length)
         data_fetcher.fetched += self.batch_progress.current.ready
         data_fetcher._start_profiler, data_fetcher._stop_profiler = self._on_before_fetch, self._on_after_fetch
@@ -113,13 +120,15 @@ class EpochLoop(_TrainingEpochLoop):
         # Hooks around the optimizer step may make calls that the other batches of the step do not.
         ends_step = (self.batch_progress.current.ready + 1) % trainer.accumulate_grad_batches == 0
         trainer.world.guard.begin("training", part=ends_step)
-        with self._batch_scope:
+        with trainer.stage_data.watch.stepping, self._batch_scope:
             if not isinstance(data_fetcher, _Fetcher):  # the step takes a `dataloader_iter`, and fetches by itself
                 self.take_batch()
             super().advance(data_fetcher)
+            counts = ends_step or self.batch_progress.is_last_batch
+            trainer.timing.count(trainer.lightning_module, trainer.stage_data.global_samples if counts else 0)
         self.stepped = self.global_step != step or not trainer.optimizers
         if self.stepped:
-            self._agree()
+            self._agree(after_step=True)
             trainer.strategy.runtime.replicas.after_step(trainer.lightning_module, self.global_step)
 
     def on_advance_end(self, data_fetcher: Any) -> None:
@@ -140,14 +149,19 @@ class EpochLoop(_TrainingEpochLoop):
             if self.stepped:
                 self._agree()
 
-    def _agree(self) -> None:
-        """On a signal, `should_stop` and values that are not finite. Between hosts, so no device is waited for."""
+    def _agree(self, *, after_step: bool = False) -> None:
+        """On a signal, `should_stop`, values that are not finite, and timing. Between hosts, so no device waits."""
         trainer, non_finite = self.trainer, self.trainer.strategy.runtime.non_finite
         trainer.world.guard.begin("training", part="the end of the step")
-        mine = [trainer.stop.requested, trainer.should_stop, non_finite.suspects()]
-        flags = torch.tensor(mine, dtype=torch.uint8, device="cpu")
-        trainer.world.control.all_reduce(flags, "max", label="the end of the step")
-        trainer.stopping, trainer.should_stop, suspects = map(bool, flags.tolist())
+        mine = [trainer.stop.requested, trainer.should_stop, non_finite.suspects(), *trainer.timing.offer()]
+        watch = trainer.stage_data.watch
+        with watch.stepping, watch.among_ranks:
+            shared = torch.tensor(mine, dtype=torch.int64, device="cpu")
+            trainer.world.control.all_reduce(shared, "max", label="the end of the step")
+        largest = shared.tolist()
+        trainer.stopping, trainer.should_stop, suspects = map(bool, largest[:3])
+        if after_step and trainer.checkpointer is trainer.strategy.runtime.saves:  # not in a search for a learning rate
+            trainer.timing.take(trainer, self.global_step, largest[3:], last=trainer.stopping)
         if suspects:
             non_finite.judge()
 
@@ -220,7 +234,9 @@ class FitLoop(_FitLoop):
         running = RankState(metrics=metrics.snapshot(self.trainer.torchmetrics))  # some are never reset
         if self._mid_epoch:
             running |= RankState(tallies=results.tallies(), entries=results.entries())
-        own = RankState(history=self.history.state()) | move_data_to_device(running, "cpu")
+        history = self.history.state()  # before a stream looks at its next batch
+        streams = self.trainer.stage_data.bookmarks(self.loaders, self._moment())
+        own = RankState(history=history, streams=streams) | move_data_to_device(running, "cpu")
         return LoopState(
             loop=self.state_dict(),
             position=self.trainer.stage_data.position(batches),
@@ -228,6 +244,32 @@ class FitLoop(_FitLoop):
             validates=self.epoch_loop.validates,
             own=own,
         )
+
+    def _moment(self) -> Moment:
+        loop, fetcher = self.epoch_loop, self._data_fetcher
+        batches = loop.batch_progress
+        if not self._mid_epoch or batches.is_last_batch or batches.current.ready == self.max_batches:
+            return "after the epoch"
+        if not isinstance(fetcher, _Fetcher):
+            return "within the epoch"
+        if fetcher.batches:
+            return "fetched ahead"
+        return "within the epoch" if loop.validates or loop.done else "about to fetch"
+
+    def total_steps(self) -> int | None:
+        """The step at which the limits will end training, if that can be told."""
+        trainer, batches = self.trainer, self.epoch_loop.batch_progress
+        ends = [self.max_steps] if self.max_steps >= 0 else []
+        if self.max_epochs not in (None, -1) and self.max_batches != math.inf:
+            assert self.max_epochs is not None
+            left = [self.max_batches - batches.current.ready] * self._mid_epoch
+            epochs = max(self.max_epochs - self.epoch_progress.current.processed - len(left), 0)
+            accumulation = trainer.accumulate_grad_batches
+            steps: float = math.ceil(sum(left) / accumulation) + epochs * math.ceil(self.max_batches / accumulation)
+            if not trainer.lightning_module.automatic_optimization:  # it may step several times a batch, or seldom
+                steps *= trainer.global_step / max(batches.total.ready, 1)
+            ends.append(trainer.global_step + round(steps))
+        return min(ends, default=None)
 
     def setup_data(self) -> None:
         before = self._data_fetcher
@@ -253,6 +295,7 @@ class FitLoop(_FitLoop):
         if self.history.saved is not None:
             self._rebuild_loaders(self.history.saved)
         self.setup_data()
+        self._load_combined_loader_states()  # `estimated_stepping_batches` may have built the loaders long before
         if self.max_batches == 0 and (trainer.starter.supervised or trainer.world.size > 1):
             raise PipelineError(
                 "the training loader gives the replicas no batch; check the data, lower the batch size, "
@@ -300,15 +343,20 @@ class FitLoop(_FitLoop):
         self._keeps_loaders = False
         if self._saves:
             self.history.start()
+        start, mode = EpochStart(trainer.current_epoch), mode_of(self._combined_loader)
+        within_epoch = bool(self.resumed.get("position", {}).get("consumed"))
         if self.history.saved is not None:
-            trainer.stage_data.catch_up(self.loaders, EpochStart(trainer.current_epoch), mode_of(self._combined_loader))
-            self.history.restore()
+            trainer.stage_data.catch_up(self.loaders, start, mode)
+            self.history.restore(streams=() if within_epoch else None)
             self.history.warn_of_losses()
+        if self.resumed and not within_epoch:
+            trainer.stage_data.restore_streams(self.loaders, start, mode, self.resumed)
         if not self._mid_epoch:
             metrics.restore(trainer.torchmetrics, self.resumed.get("own", {}).get("metrics", {}))
         if self.saved_optimizers is not None:
             optimizers.restore_gradients(trainer.lightning_module, self.saved_optimizers)
             self.saved_optimizers = None
+        trainer.timing.start(trainer.global_step, self.total_steps)
 
     def on_advance_start(self) -> None:
         trainer = self.trainer

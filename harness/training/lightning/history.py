@@ -1,15 +1,19 @@
 """What a resumed run must do again, or put back, for the user's objects to stand as they would in an unbroken one."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 
-from harness.training.attributes import Attributes, Changes, Opening
+from harness.compat.loaders import iterates_as_usual
+from harness.training.attributes import STREAM, Attributes, Changes, Opening
 from harness.training.data.sharded import ShardedLoader
+from harness.training.data.stateful import has_state
+from harness.training.data.stream import StreamLoader
 from harness.training.data.subclasses import overrides_iteration
 from harness.training.plain import Stored, mark
 from harness.training.runtime import Saves
@@ -32,6 +36,16 @@ def without_own_generators(history: History) -> History:
     now = Changes(values=shared(history["now"]["values"]), lost=history["now"]["lost"])
     changed = {"built": shared(history["built"]), "ordered": shared(history["ordered"]), "now": now}
     return history | changed  # type: ignore[return-value]
+
+
+def _root(number: int, part: str) -> str:
+    return f"{_LOADERS}{number or ''}{part}"
+
+
+def _stream_of(path: str) -> str | None:
+    """The root of the stream that an attribute lies in."""
+    found = re.match(rf"{_LOADERS}\d*{re.escape(STREAM)}\b", path)
+    return found[0] if found else None
 
 
 class HistoryKeeper:
@@ -102,9 +116,20 @@ class HistoryKeeper:
         self.attributes.start()
         self._started = True
 
-    def restore(self) -> None:
+    def restore(self, *, streams: Collection[str] | None = None) -> None:
+        """Of the streams' attributes, only those under the roots in `streams` if that is given."""
         if self.saved is not None:
-            self.attributes.restore(self.saved["now"]["values"], self._trainer.world.device)
+            values = self.saved["now"]["values"]
+            wanted = {
+                path: each for path, each in values.items() if streams is None or _stream_of(path) in (None, *streams)
+            }
+            self.attributes.restore(wanted, self._trainer.world.device)
+
+    def streams(self, *, with_state: bool) -> list[str]:
+        """The roots of the streams that restore their place themselves, or of the others."""
+        loaders = enumerate(self._trainer.fit_loop.loaders)
+        found = {number: each for number, each in loaders if isinstance(each, StreamLoader)}
+        return [_root(number, STREAM) for number, each in found.items() if has_state(each.stream()) == with_state]
 
     def warn_of_losses(self) -> None:
         if self._inexact:
@@ -113,6 +138,7 @@ class HistoryKeeper:
                 ", ".join(self._inexact[:3]),
             )
         lost = self.saved["now"]["lost"] if self.saved else []
+        lost = [path for path in lost if not _stream_of(path)]  # a stream is checked by the batch that it gives
         if lost := [path for path in lost if not self.attributes.is_left_to_the_user(path)]:
             log.warning(
                 "This resume may not be exact: %s changed in training, and no checkpoint holds %s. Keep such state as "
@@ -123,7 +149,10 @@ class HistoryKeeper:
 
     @contextmanager
     def ordering(self, *, again: bool) -> Iterator[None]:
-        """Around the drawing of an epoch's order, which is done `again` for an epoch that is resumed in the middle."""
+        """Around the drawing of an epoch's order, which is done `again` for an epoch that is resumed in the middle.
+
+        Streams are left as the epoch found them, since it may have to start again.
+        """
         if again and self.saved is not None:
             self.attributes.restore(self.saved["ordered"], self._trainer.world.device)
             self._warn_of_own_iteration(self.saved)
@@ -131,13 +160,21 @@ class HistoryKeeper:
             self._ordered = self.attributes.changes(under=_LOADERS)["values"]
         yield
         if again:
-            self.restore()
-        self.saved = None
+            self.restore(streams=())
+
+    @contextmanager
+    def taking_up_streams(self) -> Iterator[None]:
+        """A stream's own state has the last word. One that has none is read again, and then gets what hooks had set."""
+        self.restore(streams=self.streams(with_state=True))
+        yield
+        self.restore(streams=self.streams(with_state=False))
 
     def _warn_of_own_iteration(self, saved: History) -> None:
-        if not any(overrides_iteration(each.original) for each in self._trainer.fit_loop.loaders):
+        originals = [each.original for each in self._trainer.fit_loop.loaders]
+        if not any(overrides_iteration(each) and not iterates_as_usual(each) for each in originals):
             return
-        now = {path: each for path, each in saved["now"]["values"].items() if path.startswith(_LOADERS)}
+        values = saved["now"]["values"]
+        now = {path: each for path, each in values.items() if path.startswith(_LOADERS) and not _stream_of(path)}
         if moved := next((path for path in now if mark(now[path]) != mark(saved["ordered"].get(path))), None):
             log.warning(
                 "This resume may not be exact: %s changed within the epoch, and the loader's own `__iter__` now runs a "
@@ -150,7 +187,9 @@ class HistoryKeeper:
         roots: dict[str, object] = {}
         for number, loader in enumerate(trainer.fit_loop.loaders):
             if isinstance(loader, ShardedLoader):
-                roots |= {f"{_LOADERS}{number or ''}{name}": each for name, each in loader.parts().items()}
+                roots |= {_root(number, name): each for name, each in loader.parts().items()}
+            elif isinstance(loader, StreamLoader) and loader.stream() is not None:
+                roots[_root(number, STREAM)] = loader.stream()
         roots |= {"module": trainer.lightning_module, "trainer": trainer}
         roots |= {} if trainer.datamodule is None else {"datamodule": trainer.datamodule}
         roots |= {f"optimizer{number or ''}": each for number, each in enumerate(trainer.optimizers)}

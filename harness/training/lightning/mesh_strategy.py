@@ -214,7 +214,8 @@ class MeshStrategy(StageStrategy, DDPStrategy):
         """Give all ranks the buffers of rank 0, which are those that are saved, where DDP does not do so."""
         if self._shared_buffers and self.lightning_module is not None:
             buffers = [self.lightning_module.get_buffer(name).data for name in self._shared_buffers]
-            broadcast_coalesced(self.world.replication, buffers)
+            with self.runtime.data.watch.among_ranks:
+                broadcast_coalesced(self.world.replication, buffers)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._share_buffers()
@@ -271,10 +272,16 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             yield
 
     def _around_step(self, *, training: bool) -> AbstractContextManager[None]:
-        if self._steps is None:
-            return nullcontext()
+        if self._steps is not None:
+            return self._sharded_step(self._steps, training=training)
+        has_peers = self.runtime.context.groups["dp"].size < self.world.size
+        return self.runtime.data.watch.among_ranks if has_peers else nullcontext()
+
+    @contextmanager
+    def _sharded_step(self, steps: ShardedSteps, *, training: bool) -> Iterator[None]:
         compare = partial(self.runtime.replicas.within_step, self._module, self._module.global_step)
-        return self._steps.step(compare, training=training)
+        with self.runtime.data.watch.among_ranks, steps.step(compare, training=training):
+            yield
 
     def _around_backward(self) -> AbstractContextManager[None]:
         return self._steps.backward(self.runtime.non_finite.note_gradient) if self._steps else nullcontext()

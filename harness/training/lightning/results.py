@@ -222,5 +222,6 @@ class Results(_ResultCollection):
         weighted = value.detach() * (weight if op == "mean" else 1)
         pair[0] = weighted if weight else _NEUTRAL[op]
         group = self._context.groups["dp" if op == "sum" else "world"]
-        group.all_reduce(pair, "sum" if op == "mean" else op, label=f"self.log({name!r})")  # type: ignore[arg-type]
+        with self._stage_data.watch.among_ranks:
+            group.all_reduce(pair, "sum" if op == "mean" else op, label=f"self.log({name!r})")  # type: ignore[arg-type]
         return (pair[0] / pair[1] if op == "mean" else pair[0]).to(torch.promote_types(value.dtype, torch.float32))

@@ -108,7 +108,7 @@ class StageStrategy(Strategy):
         closure_loss = closure_loss * 0 if data.dummy else closure_loss
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
-        with self._around_backward():
+        with data.watch.among_ranks, self._around_backward():
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         closure_loss = precision.post_backward(closure_loss, module)
         self.post_backward(closure_loss)

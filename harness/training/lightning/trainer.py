@@ -1,5 +1,6 @@
 """Lightning's Trainer with the loops of this package, running each call as one stage."""
 
+import logging
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -27,6 +28,8 @@ from harness.training.lightning.fitting import EpochLoop, FitLoop
 from harness.training.lightning.history import HistoryKeeper
 from harness.training.lightning.results import Results
 from harness.training.lightning.strategy import SingleStrategy, StageStrategy
+from harness.training.reporting import bottlenecks
+from harness.training.reporting.timing import Timing
 from harness.training.runtime import Runtime, Saves
 from harness.training.seeding import keeping_generators
 from harness.training.stopping import StopRequest
@@ -34,6 +37,8 @@ from harness.training.stopping import StopRequest
 T = TypeVar("T")
 SearchEnded = _TunerExitException
 """How a search by the `Tuner` leaves the call that it runs in."""
+
+log = logging.getLogger(__name__)
 
 
 @runtime_checkable
@@ -121,8 +126,15 @@ class StageTrainer(Trainer):
         self.strategy.finish_setup()
         self.stage_data.note_generators()
         self.fit_loop.begins_stage = self.state.fn == TrainerFn.FITTING
+        if self.starter.supervised and self.strategy.root_device.type == "cuda":  # the peak may be an earlier stage's
+            torch.cuda.reset_peak_memory_stats(self.strategy.root_device)
         with keeping_generators(self.strategy.root_device):
-            return super()._run_stage()
+            results = super()._run_stage()
+        self.timing.finish(self)
+        if self.timing.records and self.is_global_zero and not self.starter.supervised:  # a script has no summary
+            for line in bottlenecks.advice(self.context.folder):
+                log.info("%s", line)
+        return results
 
     def _give_back(self) -> None:
         """Leave the user's loaders and metrics as they were, for the script and for any other Trainer."""
@@ -149,6 +161,10 @@ class StageTrainer(Trainer):
     @property
     def stage_data(self) -> StageData:
         return self.strategy.runtime.data
+
+    @property
+    def timing(self) -> Timing:
+        return self.strategy.runtime.timing
 
     @property
     def stop(self) -> StopRequest:
