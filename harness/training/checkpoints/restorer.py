@@ -142,7 +142,12 @@ class Restorer:
             return found
         if saved.get("split_optimizers") and self._others_differ(path):
             log.warning("Each rank kept a part of the optimizer's state. On another layout, all get rank 0's.")
-        return RankState(history=without_own_generators(found["history"])) if "history" in found else RankState()
+        shared = RankState(history=without_own_generators(found["history"])) if "history" in found else RankState()
+        dp, earlier = self._context.groups["dp"], saved["replicas"][0]
+        if any(found.get("streams", ())) and len(earlier) == dp.size:  # a stream's place belongs to the replica
+            file = folder.own_state(path, earlier[dp.rank or 0])
+            shared["streams"] = reading.load_file(file, self._allow_pickle)["streams"]
+        return shared
 
     def _others_differ(self, path: Path) -> bool:
         """Not with an optimizer that gathers its state on rank 0 for a checkpoint."""

@@ -6,7 +6,7 @@ import logging
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -82,7 +82,7 @@ class Writer:
         skeleton = self._copy(state, tensors.parameters(module), optimizers)
         if self._world.rank == 0:
             files[partial / folder.STATE] = _serialize(skeleton)
-            self._warn_if_unloadable(files[partial / folder.STATE])
+            self._warn_if_unloadable(files.values())
         self._saving = Future()
         self._released.clear()
         arguments = (self._saving, manifest, partial, files, only_if)
@@ -217,11 +217,12 @@ class Writer:
                 "free some space or lower `checkpoint.keep`, and run the same command again"
             ) from error
 
-    def _warn_if_unloadable(self, content: bytes) -> None:
+    def _warn_if_unloadable(self, contents: Iterable[bytes]) -> None:
         if not self._checked:
             self._checked = True
             try:
-                reading.load_file(io.BytesIO(content), allow_pickle=False)
+                for content in contents:
+                    reading.load_file(io.BytesIO(content), allow_pickle=False)
             except PipelineError as error:
                 log.warning("Resuming will be refused: %s, or keep only tensors and plain data in it.", error)
 
