@@ -59,6 +59,9 @@ class Runtime:
     """`prepare_model`, given the Trainer."""
     saves: Saves = field(default_factory=Saves)
 
+    def __post_init__(self) -> None:
+        self.data.saves = self.has_folder
+
     @property
     def has_folder(self) -> bool:
         """False for a script without an `output_dir`, which writes only what Lightning would."""

@@ -36,6 +36,8 @@ class StageData:
         self._context, self._world, self._sharding = context, world, sharding
         self.device = world.device
         self.watch = Stopwatch(world.device)
+        self.saves = False
+        """Whether the stage takes checkpoints, for which streams have to keep their place."""
         self.dummy = False
         self.in_batch = False
         self._current: QueuedBatch | None = None
@@ -48,7 +50,7 @@ class StageData:
         seeds = self._world.control.all_gather_object(next_seed(), label="the ranks' seeds")
         self._sharding = replace(self._sharding, seeded_alike=len(set(seeds)) == 1)
 
-    def wrap(self, loader: Any, loop: str, *, by_index: bool = True, saves: bool = False) -> Loader:
+    def wrap(self, loader: Any, loop: str, *, by_index: bool = True) -> Loader:
         if isinstance(loader, Loader):  # Lightning writes its loaders back into a user's CombinedLoader
             loader = loader.original
         if by_index and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
@@ -65,7 +67,7 @@ class StageData:
             if earlier.original is loader:
                 earlier.measure()
                 return earlier
-        return StreamLoader(loader, self._context, self._world.control, loop, self.watch, saves=saves)
+        return StreamLoader(loader, self._context, self._world.control, loop, self.watch, saves=self.saves)
 
     def starts(self, loaders: Sequence[Loader], start: EpochStart, mode: str) -> list[EpochStart]:
         """Each loader's own, for loaders that Lightning combines in `mode`. They first take up any changes."""

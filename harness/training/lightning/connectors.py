@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,11 +47,11 @@ class DataConnector(_DataConnector):
             _worker_check(self.trainer, dataloader, f"{loop}_dataloader")
             if mode == RunningStage.TRAINING:
                 self._warn_if_unshuffled(dataloader)
-        wrap = partial(self.trainer.stage_data.wrap, loop=loop, saves=self.trainer.strategy.runtime.has_folder)
+        stage_data = self.trainer.stage_data
         if not (isinstance(dataloader, DataLoader) and overrides_iteration(dataloader)):
-            return wrap(dataloader)
+            return stage_data.wrap(dataloader, loop)
         if (self.trainer.shards_loaders or self.trainer.world_size == 1) and follows_its_sampler(dataloader):
-            return wrap(dataloader)
+            return stage_data.wrap(dataloader, loop)
         if self.trainer.context.groups["dp"].size > 1 and self.trainer.shards_loaders:
             rank_zero_warn(
                 f"{type(dataloader).__name__} iterates in a way of its own, so it is sharded as Lightning would: a "
@@ -61,7 +60,7 @@ class DataConnector(_DataConnector):
             dataloader = super()._prepare_dataloader(
                 dataloader, type(dataloader.sampler) is not SequentialSampler, mode
             )
-        return wrap(dataloader, by_index=False)
+        return stage_data.wrap(dataloader, loop, by_index=False)
 
     def _warn_if_unshuffled(self, loader: object) -> None:
         trainer = self.trainer
