@@ -69,6 +69,7 @@ PRIVATE = {
     "_wait_all_gather_streams_on_event",
     f"{FSDP}._fsdp_state:FSDPState": "_lazy_init _pre_forward _root_post_backward_final_callback",
     "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_shutdown_workers",
+    "torch.utils.data.dataloader:_SingleProcessDataLoaderIter": "_dataset_fetcher",
     "torch.cuda": "_is_in_bad_fork",
     "torch.distributed": "_broadcast_coalesced",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",

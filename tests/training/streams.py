@@ -1,6 +1,7 @@
 """Streams in the styles that people write, and a module whose weights depend on every sample and its place."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -110,6 +111,21 @@ def write_files(folder, sizes):
     for number, size in enumerate(sizes):
         (folder / f"{number}.jsonl").write_text("".join(f'{{"x": {20 * number + row}}}\n' for row in range(size)))
     return folder
+
+
+class Files(LightningDataModule):
+    def __init__(self, folder: Path):
+        super().__init__()
+        self.folder = folder
+
+    def setup(self, stage):
+        from datasets.distributed import split_dataset_by_node
+
+        dp = harness.context(self.trainer).groups["dp"]
+        self.stream = split_dataset_by_node(from_files(self.folder), dp.rank, dp.size)
+
+    def train_dataloader(self):
+        return DataLoader(self.stream, 2, num_workers=2)
 
 
 class ByReplica(LightningDataModule):

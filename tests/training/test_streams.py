@@ -19,6 +19,7 @@ from tests.support import assert_same_weights, harness_cli, pipeline, run_ok, ta
 from tests.training.streams import (
     ByReplica,
     Endless,
+    Files,
     Follower,
     Positional,
     Restarting,
@@ -172,6 +173,21 @@ def test_a_resume_that_is_not_exact_says_why(tmp_path, said, first, second, call
     assert told in warning
 
 
+@pytest.mark.parametrize(
+    ("make", "told"),
+    [
+        (lambda size: DataLoader(Endless(), size), "holds only for the `batch_size`"),
+        (lambda _: iter(Endless()), "the loader is an iterator"),
+        (lambda _: DataLoader(Stateless(8), 2, **PERSISTENT), "persistent workers had drawn"),
+    ],
+)
+def test_so_does_one_between_two_epochs(tmp_path, said, make, told):
+    fit(tmp_path, make(2), limit_train_batches=2, max_epochs=1)
+    fit(tmp_path, make(3), limit_train_batches=2)
+    (warning,) = said
+    assert told in warning
+
+
 def test_an_epoch_that_starts_again_does_so_at_the_first_sample(tmp_path):
     class Note(Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
@@ -281,3 +297,21 @@ def test_another_number_of_replicas_and_peers_that_differ_are_told(tmp_path):
     assert "Epoch 0 starts again from its first batch: a stream shards itself, so its state for 2 replicas" in output
     assert "The ranks of an `sp` or `tp` group got different first batches from the train loader" in output
     assert load_weights(tmp_path / "run")["weight"] > 0
+
+
+@pytest.mark.ranks
+def test_a_hugging_face_stream_that_is_split_over_replicas_survives_a_kill(tmp_path):
+    files = write_files(tmp_path / "files", [6, 8, 4, 7])
+
+    def split(name, *callbacks):
+        trainer = {"max_epochs": 2, "accumulate_grad_batches": 2, "callbacks": list(callbacks)}
+        sections = {"model": target(Follower), "data": target(Files, folder=str(files))}
+        return pipeline(tmp_path / name, trainer=trainer, checkpoint={"every_n_steps": 1}, **sections)
+
+    run_ok(split("whole"))
+    path = split("killed", target(Interrupt, step=2, target=1))
+    assert harness_cli("run", path).status
+    output = run_ok(path)
+    assert "Resuming from step" in output
+    assert "not be exact" not in output
+    assert_same_weights(tmp_path / "whole/run", tmp_path / "killed/run")

@@ -137,7 +137,7 @@ class StageData:
         with self._world.guard.patiently("taking up the stream"):
             for loader, own, bookmark in streams:
                 doubts.append(loader.restore(bookmark, loader.position or own))
-                if loader.keeps_a_generator_unchecked(bookmark) and _draws_in_workers(loader):
+                if loader.forgets_unnoticed(bookmark) and _draws_in_workers(loader):
                     doubts.append(_OWN_GENERATOR)
             doubt = self._first_of_all(doubts)
         if doubt:

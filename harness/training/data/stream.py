@@ -42,6 +42,8 @@ _OTHER_BATCH = (
 )
 _STEERED = "a hook changed the stream's state after the next batch had been fetched, and that change is lost"
 _OF_RANK_0 = "the checkpoint holds only rank 0's place in the stream, and all replicas go on from there"
+_RESHAPED = "the stream's state holds only for the `batch_size` and `num_workers` that it had, so it starts anew"
+_ITERATOR = "the loader is an iterator, which went on from epoch to epoch and now starts anew; give it a `state_dict`"
 _WORKERS_DREW = (
     "the stream's persistent workers had drawn random numbers, and start anew. Give the dataset a `state_dict`, or set "
     "`checkpoint.fast_forward: true`"
@@ -151,23 +153,17 @@ class StreamLoader(Loader):
                 return None
             bookmark = self._ordinary_bookmark(ordinary, start)
             doubt = _OF_RANK_0 if ordinary is not None and start.consumed and self.dp.size > 1 else None
-        elif bookmark["shape"] != self._reader.shape:
-            bookmark = bookmark | {"state": None}  # the epoch is over, or `obstacle` would have told
-        may_read_again = self._reader.knows_its_place or self.context.stage.checkpoint.fast_forward
-        if bookmark["over"] and not bookmark["ended"] and not may_read_again:
-            doubt = _WORKERS_DREW if have_drawn(bookmark["state"]) else None
-            bookmark = bookmark | {"state": None}
+        elif bookmark["over"] and (loss := self._loss_between_epochs(bookmark)) is not None:
+            bookmark, doubt = bookmark | {"state": None}, loss
         self._restored, self._passes, self._is_over = bookmark, bookmark["passes"], bookmark["over"]
         if not self._reader.restore(bookmark, self._pass(replace(start, epoch=bookmark["epoch"]))):
             return _OTHER_BATCH
         return _STEERED if bookmark["steered"] else doubt
 
-    def keeps_a_generator_unchecked(self, bookmark: Bookmark | None) -> bool:
-        """Whether a generator of the dataset's own, in the workers, could go astray without `restore` noticing."""
-        if bookmark is None or bookmark["digest"] is not None:
-            return False
+    def forgets_unnoticed(self, bookmark: Bookmark | None) -> bool:
+        """Whether persistent workers lose what their dataset holds, with no batch for `restore` to tell it by."""
         persists = getattr(self.original, "persistent_workers", False)
-        return not has_state(self.dataset) and persists
+        return persists and not has_state(self.dataset) and (bookmark is None or bookmark["digest"] is None)
 
     def begin(self, position: EpochStart) -> None:
         super().begin(position)
@@ -228,6 +224,18 @@ class StreamLoader(Loader):
     def _pass(self, position: EpochStart) -> Pass:
         seed = partial(self.seed, position, "stream", self.dp.rank, passes=self._passes)
         return Pass(position.epoch, self._passes, seed)
+
+    def _loss_between_epochs(self, bookmark: Bookmark) -> str | None:
+        """If the last epoch's state cannot be taken up: what the next one misses of it, which may be nothing."""
+        if bookmark["shape"] != self._reader.shape:
+            return _RESHAPED if bookmark["state"] is not None else ""
+        if bookmark["ended"] or self.knows_its_place:
+            return None
+        if isinstance(self.original, Iterator):
+            return _ITERATOR
+        if self.context.stage.checkpoint.fast_forward:
+            return None
+        return _WORKERS_DREW if have_drawn(bookmark["state"]) else ""
 
     def _ordinary_bookmark(self, state: Any, start: EpochStart) -> Bookmark:
         over = self._is_over or not start.consumed
