@@ -49,11 +49,11 @@ class Crash(Callback):
             raise ZeroDivisionError
 
 
-def fit(folder, loader, *callbacks, fast_forward=False, **arguments):
+def fit(folder, loader, *callbacks, fast_forward=False, ckpt_path=None, **arguments):
     settings = {"output_dir": folder, "seed": 0, "checkpoint": {"every_n_steps": 1, "fast_forward": fast_forward}}
     arguments = {"max_epochs": 2, "num_sanity_val_steps": 0, "enable_checkpointing": False} | QUIET | arguments
     model = Follower()
-    harness.Trainer(pipeline=settings, callbacks=list(callbacks), **arguments).fit(model, loader)
+    harness.Trainer(pipeline=settings, callbacks=list(callbacks), **arguments).fit(model, loader, ckpt_path=ckpt_path)
     return model.weight.item()
 
 
@@ -205,6 +205,13 @@ def test_a_higher_limit_goes_on_in_an_endless_stream(tmp_path):
 
     run("twice", 3)
     assert run("twice", 6) == run("once", 6)
+
+
+def test_a_fork_goes_on_from_the_place_of_its_checkpoint(tmp_path):
+    def run(name, **arguments):
+        return fit(tmp_path / name, DataLoader(Endless(), 2), max_epochs=-1, max_steps=6, **arguments)
+
+    assert run("first") == run("fork", ckpt_path=tmp_path / "first/fit/checkpoints/step-00000004")
 
 
 def test_a_reload_of_the_same_loader_keeps_its_workers(tmp_path):
