@@ -5,6 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 if "HARNESS_TEST_HUB" not in os.environ:  # torch's store asks DNS for the name of each peer, even on the loopback
     os.environ["RES_OPTIONS"] = "attempts:0"
 os.environ["WANDB_MODE"] = "offline"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` reports each load to a server, even of local files
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # as the command line does, so that CPU ranks can still be forked
 for name in list(os.environ):  # within a cluster's job, the tests' runs would join it, or requeue it
     if name.startswith(("SLURM_", "TORCHELASTIC_", "MASTER_")) or name.endswith(("RANK", "WORLD_SIZE")):

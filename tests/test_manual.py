@@ -44,7 +44,7 @@ OWN_TESTS = {
     ("pipelines.md", "text"): 1,
     ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,
-    ("sampling.md", "python"): 2,
+    ("sampling.md", "python"): 3,  # the last in training/test_streams.py
     ("trainer.md", "python"): 1,  # in trainer/test_ranks.py
     ("training.md", "text"): 1,  # in cli/test_verify.py
     ("video-data.md", "text"): 1,

@@ -1,7 +1,6 @@
 """Streams in the styles that people write, and a module whose weights depend on every sample and its place."""
 
 import random
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import harness
+from tests.manual import blocks
 
 
 def noisy(value):
@@ -113,19 +113,10 @@ def write_files(folder, sizes):
     return folder
 
 
-class Files(LightningDataModule):
-    def __init__(self, folder: Path):
-        super().__init__()
-        self.folder = folder
-
-    def setup(self, stage):
-        from datasets.distributed import split_dataset_by_node
-
-        dp = harness.context(self.trainer).groups["dp"]
-        self.stream = split_dataset_by_node(from_files(self.folder), dp.rank, dp.size)
-
+class FromTheManual(LightningDataModule):
     def train_dataloader(self):
-        return DataLoader(self.stream, 2, num_workers=2)
+        exec(blocks("sampling.md", "python")[2], names := {})
+        return names["train_dataloader"](self)
 
 
 class ByReplica(LightningDataModule):

@@ -19,8 +19,8 @@ from tests.support import assert_same_weights, harness_cli, pipeline, run_ok, ta
 from tests.training.streams import (
     ByReplica,
     Endless,
-    Files,
     Follower,
+    FromTheManual,
     Positional,
     Restarting,
     Sized,
@@ -308,17 +308,18 @@ def test_another_number_of_replicas_and_peers_that_differ_are_told(tmp_path):
 
 @pytest.mark.ranks
 def test_a_hugging_face_stream_that_is_split_over_replicas_survives_a_kill(tmp_path):
-    files = write_files(tmp_path / "files", [6, 8, 4, 7])
+    write_files(tmp_path / "corpus", [6, 8, 4, 7])
+    where = {"cwd": tmp_path, "env": {"HF_HOME": tmp_path / "cache"}}
 
     def split(name, *callbacks):
         trainer = {"max_epochs": 2, "accumulate_grad_batches": 2, "callbacks": list(callbacks)}
-        sections = {"model": target(Follower), "data": target(Files, folder=str(files))}
+        sections = {"model": target(Follower), "data": target(FromTheManual)}
         return pipeline(tmp_path / name, trainer=trainer, checkpoint={"every_n_steps": 1}, **sections)
 
-    run_ok(split("whole"))
+    run_ok(split("whole"), **where)
     path = split("killed", target(Interrupt, step=2, target=1))
-    assert harness_cli("run", path).status
-    output = run_ok(path)
+    assert harness_cli("run", path, **where).status
+    output = run_ok(path, **where)
     assert "Resuming from step" in output
     assert "not be exact" not in output
     assert_same_weights(tmp_path / "whole/run", tmp_path / "killed/run")
