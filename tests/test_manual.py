@@ -46,7 +46,7 @@ OWN_TESTS = {
     ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,
     ("runs.md", "text"): 1,  # in cli/test_status.py
-    ("sampling.md", "python"): 2,
+    ("sampling.md", "python"): 3,  # the last in training/test_streams.py
     ("trainer.md", "python"): 1,  # in trainer/test_ranks.py
     ("training.md", "text"): 1,  # in cli/test_verify.py
     ("video-data.md", "text"): 1,
