@@ -77,9 +77,14 @@ def shard(module: LightningModule, context: Context, layout: Layout) -> None:
     home = _homes(module, units)
     offloads = isinstance(options.get("offload_policy"), CPUOffloadPolicy)
     _sharded[module] = _Sharded(layout["fsdp"], frozenset(map(id, held)), offloads, options["reshard_after_forward"])
-    for unit in units:
+    for unit in dict.fromkeys([*units, module]):
         own = {name: each for name, each in unit.named_parameters() if home.get(id(each)) is unit}
-        if not own and (unit is not module or not _shares_a_unit(module)):
+        # FSDP2 takes each outermost unit for a model of its own. Blocks that were outermost would not prefetch for
+        # each other, and each would keep a whole gradient until the end of the backward pass.
+        is_needed = len(_outermost_units(unit) & blocks) > 1 or (
+            unit is module and unit in held and _shares_a_unit(module)
+        )
+        if not own and not is_needed:
             continue
         for parameter in (each for each in own.values() if not each.is_contiguous()):
             parameter.data = parameter.data.contiguous()
@@ -165,6 +170,12 @@ def _unshardable(module: nn.Module) -> set[nn.Parameter]:
     fit = {each for each in dense if each.numel() and addresses[each.data_ptr()] <= 1 and not has_hooks(each)}
     tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse]
     return (set(module.parameters()) - fit) | {each for table in tables for each in table.parameters()}
+
+
+def _outermost_units(module: nn.Module) -> set[nn.Module]:
+    """Those within `module` that have been sharded so far."""
+    found = ({child} if isinstance(child, FSDPModule) else _outermost_units(child) for child in module.children())
+    return set().union(*found)
 
 
 def _shares_a_unit(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """`mesh.param_dtype`, `reshard` and `offload`."""
 
+import gc
 import json
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from lightning.pytorch import Callback
 from torch.profiler import profile
 
 from harness.testing import load_weights
-from tests.models import Net
+from tests.models import Block, Net
 from tests.support import assert_same_weights, pipeline, run_ok, target
 
 pytestmark = pytest.mark.ranks
@@ -79,3 +80,35 @@ def test_gathering_in_bf16_gives_what_autocast_does_and_keeps_master_weights(tmp
     ours = run(tmp_path / "a", {"param_dtype": "bfloat16", "reshard": reshard}, Checked, precision="bf16-mixed")
     assert_same_weights(ours, run(tmp_path / "b", {}, Autocast, precision="bf16-mixed"), atol=1e-5)
     assert all((each != each.bfloat16()).any() for each in load_weights(ours).values())
+
+
+class Stacked(Net):
+    """Its blocks lie in a list, with nothing around them that has weights."""
+
+    def __init__(self, automatic: bool):
+        super().__init__()
+        self.net, self.automatic_optimization = torch.nn.ModuleList(Block(4, 0) for _ in range(8)), automatic
+
+    def training_step(self, batch):
+        def count(_):
+            sizes = [each.untyped_storage().nbytes() for each in gc.get_objects() if type(each) is torch.Tensor]
+            whole_gradients.append(sizes.count(4 * 20))
+
+        whole_gradients, x = [], batch["x"].requires_grad_()
+        x.register_hook(count)
+        for block in self.net:
+            x = block(x)
+        self.check = lambda: 0 < whole_gradients[0] <= 2
+        return x.sum() if self.automatic_optimization else self.manual_backward(x.sum())
+
+    def on_train_batch_end(self, *_):
+        assert vars(self).pop("check")()
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_the_backward_pass_does_not_keep_each_blocks_whole_gradient(tmp_path, automatic):
+    plugins, trainer = (
+        {"mesh": {"fsdp": 2, "wrap": ["Block"]}},
+        {"max_epochs": 1, "limit_train_batches": 1, "limit_val_batches": 0},
+    )
+    run_ok(pipeline(tmp_path, model=target(Stacked, automatic=automatic), plugins=plugins, trainer=trainer))

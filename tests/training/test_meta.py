@@ -291,3 +291,9 @@ def test_a_frozen_model_is_sharded_in_bf16_from_weights_in_fp32(tmp_path):
     start = {"weights_from": {"teacher": str(source)}}
     alone = run(tmp_path / "alone", 1, model=target(Narrow, device="cpu"), **start)
     assert_same_weights(run(tmp_path / "meta", 2, SHARDED, model=target(Narrow), **start), alone, atol=1e-5)
+
+
+def test_an_error_before_the_weights_have_memory_is_the_one_that_a_script_gets():
+    trainer = harness.Trainer(accelerator="cpu", logger=False, pipeline={"plugins": {"compile": {"blocks": ["Nope"]}}})
+    with pytest.raises(harness.PipelineError, match="no submodule is a 'Nope'"):
+        trainer.fit(Big(), Data())

@@ -13,7 +13,16 @@ from harness.training.reporting.loggers import METRICS
 from harness.training.reporting.timing import TIMING
 
 _SHOWN_FILES = 8
-_RECORDS = ("run.json", "versions.json", "stage.json", "pipeline.yaml", "loggers.json", "hparams.yaml", TIMING)
+_RECORDS = (
+    "run.json",
+    "versions.json",
+    "stage.json",
+    "pipeline.yaml",
+    "loggers.json",
+    "hparams.yaml",
+    "code.json",
+    TIMING,
+)
 
 
 def summary(pipeline: Pipeline) -> list[str]:

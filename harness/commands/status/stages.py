@@ -107,6 +107,7 @@ def _seconds_left(timing: dict[str, Any], steps_made: int) -> float | None:
     step, total, pace = (field(timing, key, float) for key in ("step", "total_steps", "step_seconds"))
     if step is None or total is None or pace is None:
         return None
+    pace += field(timing, "other_seconds", float) or 0.0  # validating and saving
     seconds = max(total - max(step, min(steps_made, total)), 0.0) * pace
     return seconds if 0 <= seconds < math.inf else None
 

@@ -110,6 +110,7 @@ class Reader:
                 loaded = Loaded(self._recover([each.source], run_folder, each.pick, each.submodule, known), {})
             else:
                 loaded = self.read(path, each.pick, each.submodule, wanted, empty.targets(target))
+            loaded = _with_ties(loaded, target)
             load_into(target, loaded, path, _strip(samples, prefix), partly=only is not None)
             # A sharded parameter can be sampled only in the source, and a tied one only in the module.
             in_source = {
@@ -218,8 +219,20 @@ def _pick(path: Path, state: dict[str, Any], pick: str) -> dict[str, Any]:
     return {**weights, **tensors.plain_keys(callbacks[pick]["weights"])}
 
 
+def _with_ties(loaded: Loaded, module: nn.Module) -> Loaded:
+    """`loaded` with a tied weight under all of its keys. `save_pretrained` writes it under only one."""
+    named = tensors.parameters(module)
+    held = {each: loaded.tensors[key] for key, each in named.items() if key in loaded.tensors}
+    tied = {key: held[each] for key, each in named.items() if each in held and key not in loaded.tensors}
+    if not tied:
+        return loaded
+    left_out = {key: each for key, each in loaded.left_out.items() if key not in tied}
+    return replace(loaded, tensors=loaded.tensors | tied, left_out=left_out)
+
+
 def load_into(module: nn.Module, loaded: Loaded, path: Path, samples: Samples, *, partly: bool = False) -> None:
     """Refuse weights that do not fit `module`, and load them otherwise. `samples` are of its parameters."""
+    loaded = _with_ties(loaded, module)
     _check_fit(
         tensors.plain_keys(module.state_dict()),
         loaded,

@@ -14,6 +14,7 @@ from torch.utils.hooks import unserializable_hook
 
 from harness.training import tensors
 from harness.training.context import Context
+from harness.training.empty import on_meta
 from harness.training.runtime import Runtime
 
 
@@ -143,6 +144,14 @@ class StageStrategy(Strategy):
         """A stage holds process groups and hooks, which do not pickle."""
         of_the_stage = ("runtime", "context", "running", "_preparation", "_steps")
         return {name: value for name, value in super().__getstate__().items() if name not in of_the_stage}
+
+    def teardown(self) -> None:
+        """A module that is still on `meta` cannot move to the CPU, and trying would hide why its stage has failed."""
+        if self.lightning_module is not None and on_meta(self.lightning_module):
+            self.precision_plugin.teardown()
+            self.checkpoint_io.teardown()
+        else:
+            super().teardown()
 
 
 class SingleStrategy(StageStrategy, SingleDeviceStrategy):
