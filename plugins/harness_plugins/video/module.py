@@ -1,6 +1,6 @@
 """The LightningModule that trains and rolls out a block-causal Wan model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,13 +19,12 @@ from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.recipes.objective import Objective, own_positions
 from harness_plugins.video.recipes.optimizer import AdamW
 from harness_plugins.video.recipes.recycling import Proportion, Recycler, Recycling, error_blocks
-from harness_plugins.video.rollout.film import Film, Written
-from harness_plugins.video.rollout.sampler import Rollout, Sampler
+from harness_plugins.video.rollout.base import RollsOut, Start
+from harness_plugins.video.rollout.causal import causal_blocks, causal_steps
+from harness_plugins.video.rollout.sampler import Rollout
 from harness_plugins.video.wan import mapped
-from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.flow import Flow
 from harness_plugins.video.wan.sources import Config, Sources
-from harness_plugins.video.wan.text import Texts
 from harness_plugins.video.wan.transformer import CausalWanTransformer
 
 
@@ -41,7 +40,7 @@ class LoRA:
     """The type in which the blocks' frozen linear layers are held. Autocast rounds them to bfloat16 in any case."""
 
 
-class VideoDiffusion(WithEncoders):
+class VideoDiffusion(RollsOut):
     """Flow matching on blocks of latent frames, each of which sees the blocks before it.
 
     Errors are recycled whenever the `gather_buffer` plugin is on. `predict` writes rollouts.
@@ -60,8 +59,6 @@ class VideoDiffusion(WithEncoders):
     """
 
     may_change_on_resume = ("rollout", "activation_checkpointing")
-    writes_rollouts = True
-    """False in `harness estimate`, whose frames have no values."""
 
     def __init__(
         self,
@@ -102,17 +99,9 @@ class VideoDiffusion(WithEncoders):
                 with mapped.seeming_real(self.transformer):
                     self.transformer.add_lora(self.lora.rank, self.lora.alpha, self.lora.targets)
         self.transformer.gradient_checkpointing = self.activation_checkpointing
-        if not self.in_a_stage:
-            self.load_encoders(vae=False, text=False)
-            return
-        if self.lora is not None and self.lora.base_dtype == "bfloat16":
+        if self.in_a_stage and self.lora is not None and self.lora.base_dtype == "bfloat16":
             self._narrow_frozen_layers()
-        data = getattr(self.trainer, "datamodule", None)
-        if isinstance(data, LatentCache):
-            # The cache holds latents and embeddings, so only previews need the VAE, to decode.
-            self.load_encoders(vae=self.rollout.previews > 0 and data.validates(), text=False)
-        else:
-            self.load_encoders(vae=True, text=True)
+        self.load_stage_encoders()
 
     def _narrow_frozen_layers(self) -> None:
         if not str(self.trainer.precision).startswith("bf16"):
@@ -144,20 +133,7 @@ class VideoDiffusion(WithEncoders):
         self.log("loss", loss.detach() / max(count, 1), prog_bar=True, sync_dist=True, batch_size=count)
         return loss * context.batch.scale
 
-    def validation_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, list[Written]]:
-        self._evaluate("val_loss", batch)
-        if batch_idx >= self.rollout.previews or self.trainer.sanity_checking:
-            return {"rollouts": []}
-        folder = harness.context(self.trainer).folder / "previews" / f"step-{self.global_step}"
-        return {"rollouts": self._roll_out(batch, folder)}
-
-    def test_step(self, batch: Mapping[str, Any], batch_idx: int) -> None:
-        self._evaluate("test_loss", batch)
-
-    def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> list[Written]:
-        return self._roll_out(batch, harness.context(self.trainer).folder)
-
-    def _evaluate(self, name: str, batch: Mapping[str, Any]) -> None:
+    def evaluate(self, name: str, batch: Mapping[str, Any]) -> None:
         """Log the loss on clean context, with the same noise every time."""
         context = harness.context(self.trainer)
         peers, count = context.groups["sp"], context.batch.count
@@ -166,31 +142,12 @@ class VideoDiffusion(WithEncoders):
         peers.all_reduce(loss)
         self.log(name, loss / max(count, 1), prog_bar=True, batch_size=len(batch["name"]))
 
-    def _roll_out(self, batch: Mapping[str, Any], folder: Path) -> list[Written]:
-        context, settings, size = harness.context(self.trainer), self.rollout, self.block_frames
-        peers, names = context.groups["sp"], batch["name"]
-        guided = settings.guidance != 1
-        clips = self._clips(batch, settings.given, [settings.negative_prompt] if guided else [])
-        shape = (self.geometry.channels, size, *clips.latents.shape[3:])
+    def make_frames(self, start: Start) -> Iterator[Tensor]:
+        blocks = causal_blocks(self.transformer, self.rollout, self.block_frames, self.flow.shift, start)
+        return self.codec.decode(blocks)
 
-        def noise(position: int) -> Tensor:
-            sources = (context.generator("rollout", name, position) for name in names)
-            values = [torch.randn(shape, generator=source, dtype=torch.float32) for source in sources]
-            return torch.stack(values).to(self.device)
-
-        sampler = Sampler(self.transformer, settings, size, self.flow.shift, peers)
-        negative = clips.texts([settings.negative_prompt] * len(names)) if guided else None
-        blocks = sampler.blocks(clips.latents, noise, partial(clips.text, block_frames=size), negative)
-        truth = None
-        if settings.compare:
-            truth = batch["video"] if "video" in batch else next(self.codec.decode([batch["latents"]]))
-        # Sequence peers make the same videos, so only the first writes them, and it leaves out padded samples.
-        own_names = names[: context.batch.count] if peers.rank == 0 and self.writes_rollouts else []
-        films = [
-            Film(folder, name, settings, None if truth is None else truth[index][:, batch["valid"][index]])
-            for index, name in enumerate(own_names)
-        ]
-        return Film.record(films, self.codec.decode(blocks), settings.frames)
+    def denoising_steps(self) -> int:
+        return causal_steps(self.rollout, self.geometry, self.block_frames)
 
     def _whole_blocks(self, batch: Mapping[str, Any]) -> Clips:
         """The batch, cut to the length of a training clip: those for evaluation may be longer, to compare rollouts."""
@@ -201,18 +158,7 @@ class VideoDiffusion(WithEncoders):
             frames = min(frames, videos.frames)
         self.geometry.check_heads(peers)
         self.geometry.check_clip(frames, self.block_frames, peers, "data.frames")
-        return self._clips(batch, frames, [""])
-
-    def _clips(self, batch: Mapping[str, Any], frames: int, prompts: Iterable[str]) -> Clips:
-        """At most the first `frames` frames of a batch, with embeddings for its captions and for `prompts`."""
-        geometry, captions = self.geometry, batch["captions"]
-        if "latents" in batch:
-            latents, embeddings = batch["latents"][:, :, : geometry.latent_frames(frames)], batch["embeddings"]
-        else:
-            latents = self.encode_video(batch["video"][:, :, :frames])
-            embeddings = self.encode_text([*prompts, *(caption for each in captions for caption in each)])
-        valid, shot = (each[:, :: geometry.time_stride].cpu() for each in (batch["valid"][:, :frames], batch["shot"]))
-        return Clips(latents, valid, shot, captions, Texts(embeddings, geometry.text_dim, self.device))
+        return self.encode_batch(batch, frames, [""])
 
     def _recycler(self, clips: Clips, context: harness.Context) -> Recycler | None:
         buffer = next((plugin for plugin in context.plugins.values() if isinstance(plugin, GatherBuffer)), None)

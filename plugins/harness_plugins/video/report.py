@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
 import harness
-from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.rollout.base import RollsOut
 from harness_plugins.video.rollout.film import Written
 
 SCORES = "scores.json"
@@ -34,17 +34,17 @@ class Report(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
-        if isinstance(pl_module, VideoDiffusion) and outputs:
+        if isinstance(pl_module, RollsOut) and outputs:
             self._score(trainer, outputs["rollouts"], batch)
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
-        if isinstance(pl_module, VideoDiffusion) and outputs:
+        if isinstance(pl_module, RollsOut) and outputs:
             self._score(trainer, outputs, batch)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not isinstance(pl_module, VideoDiffusion):
+        if not isinstance(pl_module, RollsOut):
             return
         for each, logger in itertools.product(self._collect(trainer), trainer.loggers):
             key, step = f"rollout/{each['name']}", trainer.global_step
@@ -55,7 +55,7 @@ class Report(Callback):
                 logger.log_video(key, [each["video"]], step, format=["mp4"])
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not isinstance(pl_module, VideoDiffusion):
+        if not isinstance(pl_module, RollsOut):
             return
         context = harness.context(trainer)
         errors = {each["name"]: each["errors"] for each in self._collect(trainer) if each["errors"]}

@@ -42,6 +42,26 @@ class Rollout:
     previews: NonNegativeInt = 1
     """How many batches each replica rolls out in a validation."""
 
+    def new_scheduler(self, shift: float, device: torch.device) -> Any:
+        """A diffusers scheduler with its timesteps set, for one block or clip."""
+        scheduler: Any
+        steps = self.steps
+        if self.scheduler == "euler":
+            # Its own spacing ends at a noise level of almost zero, which wastes a step.
+            scheduler = FlowMatchEulerDiscreteScheduler(TIMESTEPS, shift=shift)
+            scheduler.set_timesteps(sigmas=[1 - step / steps for step in range(steps)], device=device)
+        else:
+            scheduler = UniPCMultistepScheduler(
+                TIMESTEPS, prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
+            )
+            scheduler.set_timesteps(steps, device=device)
+        scheduler.set_begin_index(0)
+        return scheduler
+
+    def causal_only(self) -> list[str]:
+        """The settings that are changed from their defaults and mean nothing to a bidirectional model."""
+        return [name for name in ("window", "sinks") if getattr(self, name) != getattr(Rollout, name)]
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -80,7 +100,7 @@ class Sampler:
     def _denoise(self, block: Tensor, given: Tensor, captions: Tensor, cache: Cached) -> Tensor:
         known = given.shape[2]
         unknown = torch.arange(self.block_frames, device=block.device) >= known
-        scheduler = self._scheduler(block.device)
+        scheduler = self.settings.new_scheduler(self.shift, block.device)
         for timestep in scheduler.timesteps:
             block = torch.cat([given, block[:, :, known:]], dim=2)
             velocity = self._velocity(block, timestep.float() * unknown, captions, cache)
@@ -104,18 +124,3 @@ class Sampler:
             block, timesteps = block.chunk(peers.size, dim=2)[own], timesteps.chunk(peers.size)[own]
         velocity: Tensor = self.transformer(block, timesteps.expand(len(block), -1), captions.unsqueeze(1), cache)
         return velocity
-
-    def _scheduler(self, device: torch.device) -> Any:
-        scheduler: Any
-        steps = self.settings.steps
-        if self.settings.scheduler == "euler":
-            # Its own spacing ends at a noise level of almost zero, which wastes a step.
-            scheduler = FlowMatchEulerDiscreteScheduler(TIMESTEPS, shift=self.shift)
-            scheduler.set_timesteps(sigmas=[1 - step / steps for step in range(steps)], device=device)
-        else:
-            scheduler = UniPCMultistepScheduler(
-                TIMESTEPS, prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=self.shift
-            )
-            scheduler.set_timesteps(steps, device=device)
-        scheduler.set_begin_index(0)
-        return scheduler

@@ -1,0 +1,28 @@
+"""The rollout of a block-causal recipe: from a `Start` to blocks of latents."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from torch import Tensor
+
+from harness_plugins.video.rollout.base import Start
+from harness_plugins.video.rollout.sampler import Rollout, Sampler
+from harness_plugins.video.wan.geometry import Geometry
+from harness_plugins.video.wan.transformer import CausalWanTransformer
+
+
+def causal_blocks(
+    transformer: CausalWanTransformer, settings: Rollout, block_frames: int, shift: float, start: Start
+) -> Iterator[Tensor]:
+    """Blocks [B, C, block_frames, H, W] without end, starting with the given frames."""
+    sampler = Sampler(transformer, settings, block_frames, shift, start.peers)
+    text = partial(start.clips.text, block_frames=block_frames)
+    return sampler.blocks(start.clips.latents, lambda index: start.noise(index, block_frames), text, start.negative)
+
+
+def causal_steps(settings: Rollout, geometry: Geometry, block_frames: int) -> int:
+    """The denoising steps of a rollout. Blocks that are given whole take none."""
+    blocks = math.ceil(geometry.latent_frames(settings.frames) / block_frames)
+    given = geometry.latent_frames(settings.given) // block_frames
+    return max(0, blocks - given) * settings.steps
