@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 from torch import Tensor
 
@@ -16,9 +15,16 @@ def causal_blocks(
     transformer: CausalWanTransformer, settings: Rollout, block_frames: int, shift: float, start: Start
 ) -> Iterator[Tensor]:
     """Blocks [B, C, block_frames, H, W] without end, starting with the given frames."""
-    sampler = Sampler(transformer, settings, block_frames, shift, start.peers)
-    text = partial(start.clips.text, block_frames=block_frames)
-    return sampler.blocks(start.clips.latents, lambda index: start.noise(index, block_frames), text, start.negative)
+    clips, cuts = start.clips, start.clips.cuts(block_frames)
+
+    def text(block: int) -> Tensor:
+        captions = zip(clips.captions_at(block, block_frames), cuts, strict=True)
+        return clips.texts(
+            [settings.after_cut(each, clips.cut_prefix) if block in own else each for each, own in captions]
+        )
+
+    sampler = Sampler(transformer, settings, block_frames, shift, start.peers, start.on_step)
+    return sampler.blocks(clips.latents, lambda block: start.noise(block, block_frames), text, start.negative, cuts)
 
 
 def causal_steps(settings: Rollout, geometry: Geometry, block_frames: int) -> int:

@@ -1,10 +1,11 @@
 """Autoregressive sampling of latents, block by block and at constant memory."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from diffusers.schedulers.scheduling_flow_match_euler_discrete import FlowMatchEulerDiscreteScheduler
 from diffusers.schedulers.scheduling_unipc_multistep import UniPCMultistepScheduler
@@ -12,9 +13,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import harness
-from harness_plugins.video.wan.attention import Cached, Window
+from harness_plugins.video.wan.attention import Cached
 from harness_plugins.video.wan.flow import TIMESTEPS
 from harness_plugins.video.wan.transformer import CausalWanTransformer
+from harness_plugins.video.wan.window import Window
+
+_CAUSAL_ONLY = ("window", "sinks", "sink_positions", "shot_sinks", "shot_offset", "cut_prefix")
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class Rollout:
     """How many earlier blocks a block sees; null for all of them, at growing memory."""
     sinks: NonNegativeInt = 0
     """How many of the first latent frames stay in sight for good."""
-    scheduler: Literal["euler", "unipc"] = "euler"
+    scheduler: Literal["euler", "unipc", "wan_unipc"] = "euler"
+    """`unipc` takes diffusers' noise levels, and `wan_unipc` those of Wan's and LongLive's own code."""
     steps: PositiveInt = 20
     """Denoising steps for each block."""
     guidance: NonNegativeFloat = 1.0
@@ -41,6 +46,14 @@ class Rollout:
     """Show each sample's own frames beside the rollout, and measure the drift from them."""
     previews: NonNegativeInt = 1
     """How many batches each replica rolls out in a validation."""
+    sink_positions: Literal["relative", "absolute"] = "relative"
+    """Whether sinks appear right before the window, or as far back as they are."""
+    shot_sinks: NonNegativeInt = 0
+    """How many of a later shot's first latent frames stay in sight until the next cut. They count as window."""
+    shot_offset: NonNegativeFloat = 0.0
+    """How many latent frames each cut adds to the positions of all frames after it."""
+    cut_prefix: str = ""
+    """Put before the caption of the first block after a cut."""
 
     def new_scheduler(self, shift: float, device: torch.device) -> Any:
         """A diffusers scheduler with its timesteps set, for one block or clip."""
@@ -54,13 +67,21 @@ class Rollout:
             scheduler = UniPCMultistepScheduler(
                 TIMESTEPS, prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift
             )
-            scheduler.set_timesteps(steps, device=device)
+            # Wan spaces its levels from 0.999 down to 0, and diffusers from 1 down to 0.001.
+            levels = np.linspace(1 - 1 / TIMESTEPS, 0, steps + 1)[:-1] if self.scheduler == "wan_unipc" else None
+            scheduler.set_timesteps(steps, device=device, sigmas=levels)
         scheduler.set_begin_index(0)
         return scheduler
 
+    def after_cut(self, caption: str, datas_prefix: str = "") -> str:
+        """`caption` as the first block after a cut gets it. `cut_prefix` replaces a prefix that it has already."""
+        if not self.cut_prefix:
+            return caption
+        return self.cut_prefix + caption.removeprefix(datas_prefix).removeprefix(self.cut_prefix)
+
     def causal_only(self) -> list[str]:
         """The settings that are changed from their defaults and mean nothing to a bidirectional model."""
-        return [name for name in ("window", "sinks") if getattr(self, name) != getattr(Rollout, name)]
+        return [name for name in _CAUSAL_ONLY if getattr(self, name) != getattr(Rollout, name)]
 
 
 @dataclass(frozen=True)
@@ -73,19 +94,24 @@ class Sampler:
     shift: float
     peers: harness.Group | None = None
     """Ranks that sample the same videos. If they can split a block's frames evenly, they share work and cache."""
+    on_step: Callable[[], object] = lambda: None
+    """Called after each denoising step."""
 
     def blocks(
-        self, given: Tensor, noise: Callable[[int], Tensor], text: Callable[[int], Tensor], negative: Tensor | None
+        self,
+        given: Tensor,
+        noise: Callable[[int], Tensor],
+        text: Callable[[int], Tensor],
+        negative: Tensor | None,
+        cuts: Sequence[Sequence[int]] = (),
     ) -> Iterator[Tensor]:
         """Yield blocks [B, C, block_frames, H, W] without end, starting with the frames of `given` [B, C, T, H, W].
 
         `noise(i)` is the noise of block i and `text(i)` [B, length, text_dim] its caption. With `negative`, of the
-        same shape, guidance is on.
+        same shape, guidance is on. `cuts` has, for each sample, the blocks that begin its later shots.
         """
-        size, blocks = self.block_frames, self.settings.window
-        peers = self.peers if self.peers is not None and size % self.peers.size == 0 else None
-        window_frames = None if blocks is None else blocks * size
-        cache = Cached(Window(window_frames, self.settings.sinks), peers)
+        size = self.block_frames
+        cache = self._cache(cuts if negative is None else [*cuts, *cuts])
         for index in itertools.count():
             captions = text(index) if negative is None else torch.cat([text(index), negative])
             block = given[:, :, index * size : (index + 1) * size]
@@ -97,6 +123,18 @@ class Sampler:
             self._pass(block, block.new_zeros(size), captions, cache)
             cache.finished = False
 
+    def _cache(self, cuts: Sequence[Sequence[int]]) -> Cached:
+        size, settings = self.block_frames, self.settings
+        window = Window(
+            frames=None if settings.window is None else settings.window * size,
+            sinks=settings.sinks,
+            shot_sinks=settings.shot_sinks,
+            shot_offset=settings.shot_offset,
+            closes_gaps=settings.sink_positions == "relative",
+        )
+        peers = self.peers if self.peers is not None and size % self.peers.size == 0 else None
+        return Cached(window, peers, [[block * size for block in own] for own in cuts])
+
     def _denoise(self, block: Tensor, given: Tensor, captions: Tensor, cache: Cached) -> Tensor:
         known = given.shape[2]
         unknown = torch.arange(self.block_frames, device=block.device) >= known
@@ -106,6 +144,7 @@ class Sampler:
             velocity = self._velocity(block, timestep.float() * unknown, captions, cache)
             with torch.autocast(block.device.type, enabled=False):
                 block = scheduler.step(velocity, timestep, block).prev_sample
+            self.on_step()
         return torch.cat([given, block[:, :, known:]], dim=2)
 
     def _velocity(self, block: Tensor, timesteps: Tensor, captions: Tensor, cache: Cached) -> Tensor:

@@ -5,7 +5,7 @@ attention call over just the keys that it may see, so PyTorch is free to pick a 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,26 +16,10 @@ from torch.nn.functional import scaled_dot_product_attention
 import harness
 from harness_plugins.video.wan import exchange
 from harness_plugins.video.wan.rotary import Rotary, rotate
+from harness_plugins.video.wan.window import Past, Window
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values to what the queries see."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """The past that a block sees: the video's first `sinks` latent frames, and the last `frames` (`None`: all).
-
-    The sinks are seen as if they lay right before the others, so no distance exceeds those met in training.
-    """
-
-    frames: int | None = None
-    sinks: int = 0
-
-    def hidden(self, start: int) -> range:
-        """The frames that the block which begins at frame `start` no longer sees."""
-        if self.frames is None:
-            return range(self.sinks, self.sinks)
-        return range(self.sinks, max(self.sinks, start - self.frames))
 
 
 class Attention(ABC):
@@ -100,54 +84,82 @@ class TeacherForcing(Attention):
 
 
 class Cached(Attention):
-    """One block at a time, which sees itself and the cached keys and values of the blocks before it."""
+    """One block at a time, which sees itself and the cached keys and values of the blocks before it.
 
-    def __init__(self, window: Window, peers: harness.Group | None = None) -> None:
+    `cuts` holds, for each sample, the latent frames at which its later shots begin. They lie on block boundaries.
+    """
+
+    def __init__(self, window: Window, peers: harness.Group | None = None, cuts: Sequence[Sequence[int]] = ()) -> None:
         super().__init__(peers)
         self.window = window
         self.finished = False
         """Whether the block that is passed in is finished, and so joins the past."""
+        # Without cuts all samples have the same past, and one that is broadcast serves them all.
+        self._pasts = [Past(window, own) for own in (cuts if any(cuts) else [()])]
         self._layers: dict[int, _LayerCache] = {}
+        self._block: _Block | None = None
 
     def attend(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if layer not in self._layers:
-            self._layers[layer] = _LayerCache(self.window, torch.empty_like(key), torch.empty_like(value))
+            self._layers[layer] = _LayerCache(torch.empty_like(key), torch.empty_like(value))
         cache, size = self._layers[layer], query.shape[1]
-        turns = self.turns(rotary, range(cache.start, cache.start + size))
+        if self._block is None or self._block.number != cache.blocks:
+            self._block = self._next_block(cache.blocks, rotary, size)
+        turns = self._block.turns
         cache.keys[:, -size:], cache.values[:, -size:] = rotate(key, turns), value
         output = _attend(rotate(query, turns), cache.keys, cache.values)
         if self.finished:
-            cache.advance(rotary, size)
+            cache.advance(self._block)
         return output
+
+    def _next_block(self, number: int, rotary: Rotary, size: int) -> "_Block":
+        turns = rotary.at_times([past.positions(size) for past in self._pasts])
+        room = [-1] * size  # The next block overwrites whatever is copied here.
+        places = torch.tensor([past.advance(size) + room for past in self._pasts], device=rotary.device)
+        moves = [past.moves() for past in self._pasts]
+        moved = max(sum(move > 0 for move in own) for own in moves)
+        return _Block(number, turns, places, rotary.later_by([own[:moved] for own in moves]) if moved else None)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """What all layers and denoising steps of a block share. Each tensor has a row for each sample, or one for all."""
+
+    number: int
+    turns: Tensor
+    """For its queries and keys."""
+    places: Tensor
+    """Once it is finished, which of the cache's frames make up the next block's cache."""
+    moves: Tensor | None
+    """The turns for as many of those, from the first on, as appear later than they are."""
 
 
 @dataclass
 class _LayerCache:
-    """The rotated keys and the values that the block at frame `start` sees: the sinks, the window and then its own.
+    """The rotated keys and the values that a block sees: the sinks, the window and then its own.
 
     With room kept for its own, a denoising step writes one block and copies none of the past.
     """
 
-    window: Window
     keys: Tensor
     values: Tensor
-    start: int = 0
-    sinks: Tensor | None = None
-    """Their keys where they began. Moving them on from block to block would add up the rounding."""
+    blocks: int = 0
+    """How many are finished."""
+    unmoved: Tensor | None = None
+    """The sinks' keys where they began. Moving them on from block to block would add up the rounding."""
 
-    def advance(self, rotary: Rotary, size: int) -> None:
-        """Keep the last `size` frames as past, and make room for as many."""
-        self.start += size
-        keys, values = [self.keys], [self.values]
-        if hidden := self.window.hidden(self.start):
-            keys, values = ([each[:, hidden.stop - self.start :]] for each in (self.keys, self.values))
-            if sinks := self.window.sinks:
-                if self.sinks is None:
-                    self.sinks = self.keys[:, :sinks].clone()
-                keys.insert(0, rotate(self.sinks, rotary.later_by(len(hidden))))
-                values.insert(0, self.values[:, :sinks])
-        room = self.keys[:, -size:]  # The next block overwrites these values.
-        self.keys, self.values = (torch.cat([*runs, room], dim=1) for runs in (keys, values))
+    def advance(self, block: _Block) -> None:
+        """Keep what the block after `block` sees, and make room for that one."""
+        self.blocks += 1
+        if self.unmoved is not None:
+            self.keys[:, : self.unmoved.shape[1]] = self.unmoved
+        samples = torch.arange(len(self.keys), device=self.keys.device)[:, None]
+        self.keys, self.values = self.keys[samples, block.places], self.values[samples, block.places]
+        self.unmoved = None
+        if block.moves is not None:
+            moved = block.moves.shape[1]
+            self.unmoved = self.keys[:, :moved].clone()
+            self.keys[:, :moved] = rotate(self.unmoved, block.moves)
 
 
 class _Uncompiled:

@@ -1,5 +1,6 @@
 """Wan's rotary position embedding, worked out for any frame instead of read from a table that ends."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,27 +23,33 @@ class Rotary:
 
         They are cosines and sines, [T, tokens, 1, head_dim/2, 2].
         """
-        return self._turns(frames, range(self.rows), range(self.columns))
+        return self._turns(self._count(frames.start, frames.stop), self.rows, self.columns)
 
-    def later_by(self, frames: int) -> Tensor:
-        """The turns that move tokens which are rotated already on in time."""
-        return self._turns(range(frames, frames + 1), range(1), range(1))
+    def at_times(self, times: Sequence[Sequence[float]]) -> Tensor:
+        """As `at`, for each sample's own `times` [B, T], which may lie between frames."""
+        return self._turns(torch.tensor(times, dtype=torch.float64, device=self.device), self.rows, self.columns)
 
-    def _turns(self, frames: range, rows: range, columns: range) -> Tensor:
+    def later_by(self, frames: int | Sequence[Sequence[int]]) -> Tensor:
+        """The turns that move tokens which are rotated already on in time: all alike, or each of [B, T] its own way."""
+        return self._turns(torch.atleast_1d(torch.tensor(frames, dtype=torch.float64, device=self.device)), 1, 1)
+
+    def _turns(self, times: Tensor, rows: int, columns: int) -> Tensor:
         spatial = self.head_dim // 6
         parts = (
-            self._axis(frames, self.head_dim // 2 - 2 * spatial)[:, None, None],
-            self._axis(rows, spatial)[None, :, None],
-            self._axis(columns, spatial)[None, None, :],
+            self._axis(times, self.head_dim // 2 - 2 * spatial)[..., None, None, :],
+            self._axis(self._count(0, rows), spatial)[:, None],
+            self._axis(self._count(0, columns), spatial),
         )
-        grid = torch.cat([part.expand(len(frames), len(rows), len(columns), -1) for part in parts], dim=-1)
-        return torch.view_as_real(grid.flatten(1, 2).unsqueeze(2))
+        grid = torch.cat([part.expand(*times.shape, rows, columns, -1) for part in parts], dim=-1)
+        return torch.view_as_real(grid.flatten(-3, -2).unsqueeze(-2))
 
-    def _axis(self, positions: range, pairs: int) -> Tensor:
+    def _axis(self, positions: Tensor, pairs: int) -> Tensor:
+        speeds = THETA ** -(self._count(0, pairs) / pairs)
+        return torch.exp(1j * (positions[..., None] * speeds)).to(torch.complex64)
+
+    def _count(self, start: int, stop: int) -> Tensor:
         # In float32 the angles of late frames would lose the differences between neighbours.
-        steps = torch.arange(positions.start, positions.stop, dtype=torch.float64, device=self.device)
-        speeds = THETA ** -(torch.arange(pairs, dtype=torch.float64, device=self.device) / pairs)
-        return torch.exp(1j * steps.outer(speeds)).to(torch.complex64)
+        return torch.arange(start, stop, dtype=torch.float64, device=self.device)
 
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:
