@@ -79,6 +79,6 @@ stages:
     weights_from: {vae: vae}
   sample:
     action: predict
-    plugins: {gather_buffer: false}
-    trainer: {limit_predict_batches: 4}
+    plugins: {gather_buffer: false, harness_plugins.video.QualityDrift: {}}
+    trainer: {limit_predict_batches: 2}
     weights_from: {vae: vae, transformer: train}

@@ -54,5 +54,6 @@ stages:
   train: {action: fit}
   sample:             # from the captions of the held-out clips
     action: predict
-    plugins: {gather_buffer: false, ema: false}
+    plugins: {gather_buffer: false, ema: false, harness_plugins.video.QualityDrift: {}}
+    trainer: {limit_predict_batches: 1}    # one clip on each GPU
     weights_from: {transformer: "train:ema"}

@@ -66,5 +66,10 @@ stages:
     data: ${stages.encode.data}
   sample:             # from the first frames and captions of the held-out clips
     action: predict
-    plugins: {mesh: {wrap: [WanTransformerBlock, UMT5Block]}, gather_buffer: false, ema: false}
+    plugins:
+      mesh: {wrap: [WanTransformerBlock, UMT5Block]}
+      gather_buffer: false
+      ema: false
+      harness_plugins.video.QualityDrift: {}
+    trainer: {limit_predict_batches: 1}    # one clip on each replica
     weights_from: {transformer: "train:ema"}

@@ -18,6 +18,10 @@ __all__ = ["Decision", "StageRecord", "judge", "reopen_if_damaged"]
 _DEFINING = ("action", "seed", "model", "data", "optimizer", "lr_scheduler", "weights_from", "ckpt_path")
 _LOADER_SETTINGS = ("batch_size", "num_workers", "pin_memory", "prefetch_factor", "persistent_workers")
 _REMEDY = "Change it back to continue, give output_dir=NEW_FOLDER, or add --fresh to set the old run aside."
+_OUTDATED = (
+    "Stage {stage} is finished and keeps its weights, though the data's files have changed since. "
+    "To train on them, give output_dir=NEW_FOLDER, or add --fresh."
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +37,13 @@ class Decision:
     warning: str | None = None
 
 
-def judge(stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REMEDY) -> Decision:
-    """Raises `PipelineError` if the stage's checkpoints do not fit what it has become."""
+def judge(
+    stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REMEDY, *, is_last: bool = True
+) -> Decision:
+    """Raises `PipelineError` if the stage's checkpoints do not fit what it has become.
+
+    A finished stage whose data has changed is refused only if it `is_last`, since it would block those after it.
+    """
     has_checkpoints = bool(folder.listed(stage_folder))
     try:
         before = StageRecord.read(stage_folder)
@@ -47,10 +56,14 @@ def judge(stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REM
         return Decision("run", now, unchecked if has_checkpoints else None)
     before = before.updated(stage, now, stage_folder)
     changed = [key for key in before.settings | now.settings if _has_changed(key, before, now)]
-    if has_checkpoints:
-        _refuse_changes(stage, before, now, changed, stage_folder, remedy)
     old, new = before.stamps(), now.stamps()
     other = [key for key in new if old.get(key) and new[key] and old[key] != new[key]]
+    if has_checkpoints:
+        has_no_work = before.finished and not other and all(_may_change(stage, key) for key in changed)
+        if has_no_work and not is_last and _other_data(before, now):
+            # Its record keeps the old fingerprint, so that training on from these checkpoints is still refused.
+            return Decision("skip", replace(before, folder=now.folder), _OUTDATED.format(stage=stage.name))
+        _refuse_changes(stage, before, now, changed, stage_folder, remedy)
     # A stage's own checkpoint wins over a file or another run, but not over a stage of its own run.
     outlived = has_checkpoints and not before.finished and not any(_is_a_stage(stage, key, now) for key in other)
     if (other and not outlived) or (changed and before.finished and not has_checkpoints):
@@ -117,10 +130,14 @@ def _refuse_changes(
 
 
 def _defines(stage: Stage, key: str) -> bool:
+    return key.partition(".")[0] in _DEFINING and not key.endswith(_LOADER_SETTINGS) and not _may_change(stage, key)
+
+
+def _may_change(stage: Stage, key: str) -> bool:
+    """Whether the class of the model or of the data lists `key` in its `may_change_on_resume`."""
     section, _, rest = key.partition(".")
     target = {"model": stage.model, "data": stage.data}.get(section)
-    exempt = getattr(target.cls, "may_change_on_resume", ()) if target else ()
-    return section in _DEFINING and not key.endswith(_LOADER_SETTINGS) and rest.partition(".")[0] not in exempt
+    return target is not None and rest.partition(".")[0] in getattr(target.cls, "may_change_on_resume", ())
 
 
 def _transforms_model(key: str, before: StageRecord, now: StageRecord) -> bool:

@@ -158,10 +158,12 @@ def _check_stages(
             layout = Layout(stands_for.places if stands_for else rendezvous.places)
             data[stage.name] = _check_inputs(stage, stage_folder, layout)
             record = schedule.StageRecord.of(stage, number, data[stage.name], pipeline.output_dir)
-            decisions[stage.name] = schedule.judge(stage, record, stage_folder)
+            decisions[stage.name] = schedule.judge(stage, record, stage_folder, is_last=stage is pipeline.stages[-1])
             if decisions[stage.name].verdict != "skip" and not listed(stage_folder):
                 _check_sources(stage, pipeline.output_dir)
     finished = {name: each.record for name, each in decisions.items() if each.verdict == "skip"}
+    for warning in filter(None, (decisions[name].warning for name in finished)):
+        log.warning("%s", warning)
     is_done = _settle_finished(pipeline, finished)
     if not is_done or not run_folder.is_recorded(pipeline.output_dir):
         stage_record.complete_first_release(pipeline.output_dir)

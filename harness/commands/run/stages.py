@@ -56,7 +56,7 @@ class StageRunner:
     def _open(self, stage: Stage, number: int, stage_folder: Path) -> schedule.StageRecord | None:
         """Judged only now, since the stages before it may have changed its weights."""
         record = schedule.StageRecord.of(stage, number, self.data[stage.name], self.pipeline.output_dir)
-        decision = schedule.judge(stage, record, stage_folder)
+        decision = schedule.judge(stage, record, stage_folder, is_last=stage is self.pipeline.stages[-1])
         record = decision.record
         if decision.verdict == "skip":
             log.info("Stage %s is finished.", stage.name)

@@ -12,6 +12,7 @@ from harness_plugins.video.demo.study import DriftStudy
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.moved import keep_old_paths
 from harness_plugins.video.plugin import Video
+from harness_plugins.video.rollout.drift import QualityDrift
 from harness_plugins.video.rollout.prompts import PromptData
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "LatentEncoder",
     "OrbitData",
     "PromptData",
+    "QualityDrift",
     "Video",
     "VideoData",
     "VideoDiffusion",

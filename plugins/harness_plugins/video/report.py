@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -31,17 +31,13 @@ class Report(Callback):
     def __init__(self) -> None:
         self._written: list[_Scored] = []
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if isinstance(pl_module, RollsOut) and outputs:
-            self._score(trainer, outputs["rollouts"], batch)
+            self._score(trainer, outputs["rollouts"])
 
-    def on_predict_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
+    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         if isinstance(pl_module, RollsOut) and outputs:
-            self._score(trainer, outputs, batch)
+            self._score(trainer, outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, RollsOut):
@@ -65,10 +61,10 @@ class Report(Callback):
                 _losses(context), list(errors.values()), pl_module.rollout.given, context.folder / "loss-and-drift.png"
             )
 
-    def _score(self, trainer: Trainer, rollouts: Sequence[Written], batch: Mapping[str, Any]) -> None:
+    def _score(self, trainer: Trainer, rollouts: Sequence[Written]) -> None:
         hook = harness.context(trainer).hook
-        for rollout, captions in zip(rollouts, batch["captions"], strict=False):  # padding is not rolled out
-            answers = hook.harness_score_rollout(video=Path(rollout["video"]), captions=captions)
+        for rollout in rollouts:
+            answers = hook.harness_score_rollout(video=Path(rollout["video"]), captions=rollout["captions"])
             scores = {name: float(score) for answer in answers for name, score in answer.items()}
             self._written.append({**rollout, "scores": scores})
 

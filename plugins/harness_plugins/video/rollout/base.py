@@ -1,7 +1,8 @@
 """What all recipes share of a rollout: from a batch to its files, in `predict` stages and in previews."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from torch import Tensor
 
 import harness
 from harness_plugins.video.cache.module import LatentCache
+from harness_plugins.video.data import VideoItem, collate
 from harness_plugins.video.recipes.clips import Clips
+from harness_plugins.video.rollout import previews
 from harness_plugins.video.rollout.film import Film, Written
 from harness_plugins.video.rollout.sampler import Rollout
 from harness_plugins.video.wan.encoders import WithEncoders
-from harness_plugins.video.wan.text import Texts
+from harness_plugins.video.wan.text import Texts, embed
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class RollsOut(WithEncoders):
     rollout: Rollout
     writes_rollouts = True
     """False in `harness estimate`, whose frames have no values."""
+    _embeddings: Mapping[str, Tensor] | None = None
+    """Of the texts that previews need and the latent cache does not hold."""
 
     def evaluate(self, name: str, batch: Mapping[str, Any]) -> None:
         """Log the loss of `batch` as `name`."""
@@ -62,57 +67,145 @@ class RollsOut(WithEncoders):
 
     def load_stage_encoders(self) -> None:
         """Load those of the VAE and the text encoder that this stage needs. Call it last in `configure_model`."""
-        data = getattr(self.trainer, "datamodule", None) if self.in_a_stage else None
-        if isinstance(data, LatentCache):
-            # The cache holds latents and embeddings, so only previews need the VAE, to decode.
-            self.load_encoders(vae=self.rollout.previews > 0 and data.validates(), text=False)
+        if self.in_a_stage and isinstance(self._data, LatentCache):
+            # The cache holds latents and embeddings, so only previews need the VAE.
+            self.load_encoders(vae=self._previews_clips or bool(self._fixed_prompts), text=False)
         else:
             self.load_encoders(vae=self.in_a_stage, text=self.in_a_stage)
 
+    def setup(self, stage: str) -> None:
+        if stage in ("fit", "validate") and self._fixed_prompts:
+            previews.validate_in_any_case(self._data)
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self._embed_for_previews()  # Now, since the optimizer's state has not yet taken the device's memory.
+
+    def on_validation_start(self) -> None:
+        self._embed_for_previews()
+
+    def encode_text(self, captions: Iterable[str]) -> dict[str, Tensor]:
+        return dict(self._embeddings) if self._embeddings else super().encode_text(captions)
+
     def validation_step(self, batch: Mapping[str, Any], batch_idx: int) -> dict[str, list[Written]]:
-        self.evaluate("val_loss", batch)
-        if batch_idx >= self.rollout.previews or self.trainer.sanity_checking:
-            return {"rollouts": []}
-        folder = harness.context(self.trainer).folder / "previews" / f"step-{self.global_step}"
-        return {"rollouts": self._roll_out(batch, folder)}
+        context, has_clips = harness.context(self.trainer), bool(batch["name"])
+        if has_clips:
+            self.evaluate("val_loss", batch)
+        rollouts: list[Written] = []
+        if not self.trainer.sanity_checking:
+            folder = context.folder / "previews" / f"step-{self.global_step}"
+            if has_clips and batch_idx < self.rollout.previews:
+                rollouts += self._roll_out(batch, context.batch.count, folder)
+            if batch_idx == 0:
+                rollouts += self._roll_out_fixed_prompts(folder)
+        return {"rollouts": rollouts}
 
     def test_step(self, batch: Mapping[str, Any], batch_idx: int) -> None:
         self.evaluate("test_loss", batch)
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int) -> list[Written]:
-        return self._roll_out(batch, harness.context(self.trainer).folder)
+        context = harness.context(self.trainer)
+        return self._roll_out(batch, context.batch.count, context.folder)
 
     def encode_batch(self, batch: Mapping[str, Any], frames: int, prompts: Iterable[str]) -> Clips:
         """At most the first `frames` frames of a batch, with embeddings for its captions and for `prompts`."""
         geometry, captions = self.geometry, batch["captions"]
         if "latents" in batch:
-            latents, embeddings = batch["latents"][:, :, : geometry.latent_frames(frames)], batch["embeddings"]
+            latents = batch["latents"][:, :, : geometry.latent_frames(frames)]
+            embeddings = {**(self._embeddings or {}), **batch["embeddings"]}
         else:
             latents = self.encode_video(batch["video"][:, :, :frames])
             embeddings = self.encode_text([*prompts, *(caption for each in captions for caption in each)])
         valid, shot = (each[:, :: geometry.time_stride].cpu() for each in (batch["valid"][:, :frames], batch["shot"]))
         return Clips(latents, valid, shot, captions, Texts(embeddings, geometry.text_dim, self.device))
 
-    def _roll_out(self, batch: Mapping[str, Any], folder: Path) -> list[Written]:
+    @property
+    def _data(self) -> Any:
+        return getattr(self.trainer, "datamodule", None)
+
+    @property
+    def _previews_clips(self) -> bool:
+        return self.rollout.previews > 0 and self._data.validates()
+
+    @cached_property
+    def _fixed_prompts(self) -> list[VideoItem]:
+        validates = self.trainer.state.fn in ("fit", "validate") and self.trainer.limit_val_batches
+        return previews.fixed_prompts(self.rollout, self._data) if validates and self.writes_rollouts else []
+
+    def _embed_for_previews(self) -> None:
+        """Collective. A stage on the latent cache has no text encoder, so one rank loads it for a moment if need be."""
+        cache, settings = self._data, self.rollout
+        if self._embeddings is not None or not isinstance(cache, LatentCache) or self.sources.pretrained is None:
+            return
+        texts = [
+            text for item in self._fixed_prompts for text in (*item["captions"], *self._prompts_for([item["captions"]]))
+        ]
+        if self._previews_clips:
+            marks_cuts = settings.cut_prefix and self.writes_rollouts
+            captions = [sample.captions for sample in cache.videos.dataset("eval").samples] if marks_cuts else []
+            texts += [text for text in self._prompts_for(captions) if text not in ("", *cache.prompts)]
+        self._embeddings = self._embed_on_one_rank(texts) if texts else {}
+
+    def _embed_on_one_rank(self, texts: Sequence[str]) -> dict[str, Tensor]:
+        world, embeddings = harness.context(self.trainer).groups["world"], {}
+        if world.rank == 0:
+            dtype = torch.bfloat16 if str(self.trainer.precision).startswith("bf16") else torch.float32
+            with self.same_on_all_ranks():  # Whatever loading draws must not change the training of this rank.
+                tokenizer, encoder = self.sources.load_text_encoder(dtype)
+            encoder.to(self.device)
+            for text in dict.fromkeys(texts):
+                embeddings[text] = embed(tokenizer, encoder, [text], self.device)[text].cpu()
+        return {text: each.to(self.device) for text, each in world.broadcast_object(embeddings, src=0).items()}
+
+    def _prompts_for(self, captions: Iterable[Sequence[str]]) -> list[str]:
+        """The texts that rollouts of samples with these `captions` need beside them."""
+        settings = self.rollout
+        texts = [settings.negative_prompt] if settings.guidance != 1 else []
+        if settings.cut_prefix:
+            texts += [settings.after_cut(each, self._datas_prefix) for own in captions if own[1:] for each in own]
+        return texts
+
+    @property
+    def _datas_prefix(self) -> str:
+        videos = previews.videos_of(self._data)
+        return "" if videos is None else videos.cut_prefix
+
+    def _roll_out_fixed_prompts(self, folder: Path) -> list[Written]:
+        settings, rollouts = self.rollout, []
+        try:
+            for item, is_real in previews.share_of(self._fixed_prompts, harness.context(self.trainer).groups["dp"]):
+                # `given` and `compare` speak of clips. A prompt has an image or no frames, and no true video.
+                self.rollout = replace(settings, given=item["video"].shape[1], compare=False)
+                batch = collate([item])
+                batch["video"] = batch["video"].to(self.device)
+                rollouts += self._roll_out(batch, int(is_real), folder)
+        finally:
+            self.rollout = settings
+        return rollouts
+
+    def _roll_out(self, batch: Mapping[str, Any], real: int, folder: Path) -> list[Written]:
+        """Roll out all samples of `batch`, and write the first `real` ones: the others are padding."""
         context, settings = harness.context(self.trainer), self.rollout
-        names = batch["name"]
         pieces = self.make_frames(self._start(batch))
         truth = None
         if settings.compare:
             truth = batch["video"] if "video" in batch else next(self.codec.decode([batch["latents"]]))
-        # Sequence peers make the same videos, so only the first writes them, and it leaves out padded samples.
-        writes = context.groups["sp"].rank == 0 and self.writes_rollouts
-        films = [
-            Film(folder, name, settings, None if truth is None else truth[index][:, batch["valid"][index]])
-            for index, name in enumerate(names[: context.batch.count] if writes else [])
-        ]
+        # Sequence and tensor peers make the same videos, so only the first writes them.
+        writes = self.writes_rollouts and not any(
+            context.groups[name].rank for name in ("sp", "tp") if name in context.groups
+        )
+        films = []
+        for index in range(real if writes else 0):
+            own_truth = None if truth is None else truth[index][:, batch["valid"][index]]
+            films.append(Film(folder, batch["name"][index], settings, own_truth, batch["captions"][index]))
         return Film.record(films, pieces, settings.frames)
 
     def _start(self, batch: Mapping[str, Any]) -> Start:
         context, settings = harness.context(self.trainer), self.rollout
         names: Sequence[str] = batch["name"]
         guided = settings.guidance != 1
-        clips = self.encode_batch(batch, settings.given, [settings.negative_prompt] if guided else [])
+        clips = self.encode_batch(batch, settings.given, self._prompts_for(batch["captions"]))
+        clips = replace(clips, cut_prefix=self._datas_prefix)
 
         def noise(position: int, frames: int) -> Tensor:
             shape = (self.geometry.channels, frames, *clips.latents.shape[3:])

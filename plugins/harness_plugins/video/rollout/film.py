@@ -21,6 +21,7 @@ class Written(TypedDict):
     """The files and the errors of a finished rollout, which the module's steps return for `Report` to log."""
 
     name: str
+    captions: Sequence[str]
     video: str
     sheet: str
     errors: list[float]
@@ -28,15 +29,19 @@ class Written(TypedDict):
 
 
 class Film:
-    """Writes one sample's rollout for `VideoDiffusion`, as an mp4 and a contact sheet.
+    """Writes one sample's rollout for a recipe, as an mp4 and a contact sheet.
 
     `truth` [3, T, H, W], of any length, is shown left of the rollout in the video, and above it on the sheet.
     """
 
-    def __init__(self, folder: Path, name: str, settings: Rollout, truth: Tensor | None) -> None:
+    def __init__(
+        self, folder: Path, name: str, settings: Rollout, truth: Tensor | None, captions: Sequence[str] = ()
+    ) -> None:
         self._settings = settings
         self._truth = truth
-        self._written = Written(name=name, video=f"{folder / name}.mp4", sheet=f"{folder / name}.png", errors=[])
+        self._written = Written(
+            name=name, captions=captions, video=f"{folder / name}.mp4", sheet=f"{folder / name}.png", errors=[]
+        )
         self._writer = VideoWriter(self._written["video"], settings.fps)
         self._wanted = sheet_frames(settings.frames, settings.given)
         self._stills: list[Tensor] = []

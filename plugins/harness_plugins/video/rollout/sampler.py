@@ -54,6 +54,10 @@ class Rollout:
     """How many latent frames each cut adds to the positions of all frames after it."""
     cut_prefix: str = ""
     """Put before the caption of the first block after a cut."""
+    preview_prompts: tuple[str, ...] = ()
+    """Prompts that each validation rolls out, beside the `previews` batches."""
+    preview_source: str | None = None
+    """A text file of more such prompts, an image, or a folder of images, as `PromptData` reads them."""
 
     def new_scheduler(self, shift: float, device: torch.device) -> Any:
         """A diffusers scheduler with its timesteps set, for one block or clip."""
