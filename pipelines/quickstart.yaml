@@ -80,5 +80,5 @@ stages:
   sample:
     action: predict
     plugins: {gather_buffer: false, harness_plugins.video.QualityDrift: {}}
-    trainer: {limit_predict_batches: 2}
+    trainer: {limit_predict_batches: 4}
     weights_from: {vae: vae, transformer: train}
