@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from harness.pipeline import Stage, Target
     from harness.trainer.trainer import Trainer
     from harness.training.context import Batch, Context, context
+    from harness.training.data.buckets import BucketSampler
 
 __all__ = [
     "Batch",
+    "BucketSampler",
     "Context",
     "DryRun",
     "Group",
@@ -36,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "Batch": "training.context",
+    "BucketSampler": "training.data.buckets",
     "Context": "training.context",
     "DryRun": "hookspecs",
     "Group": "distributed.group",

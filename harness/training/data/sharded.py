@@ -308,7 +308,7 @@ class ShardedLoader(Loader):
             for share in step:
                 indices = share.indices if self.training else share.indices[: share.real]
                 dummy = len(indices) == 0
-                batch = Batch(self._dummy() if dummy else indices, share.real, place + share.start, total, scale)
+                batch = Batch(self._dummy(share) if dummy else indices, share.real, place + share.start, total, scale)
                 yield QueuedBatch(batch, dummy), in_pass + share.start
                 place, in_pass = place + share.total, in_pass + share.total
 
@@ -319,7 +319,7 @@ class ShardedLoader(Loader):
                 "harness_batch_sampler must return a `harness.Share` for each global micro-batch", f"plugins.{plugin}"
             )
 
-    def _dummy(self) -> Sequence[Any]:
+    def _dummy(self, share: Share) -> Sequence[Any]:
         if (batch := next(iter(self._batches), None)) is None:
             raise PipelineError("this replica's loader is empty while others' are not; let harness shard the loader")
         return batch[:1] if self._spread else batch

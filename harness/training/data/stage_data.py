@@ -13,6 +13,7 @@ from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
 from harness.training import tensors
 from harness.training.context import Context
+from harness.training.data.buckets import BucketedLoader, BucketSampler
 from harness.training.data.loader import Dummy, EpochStart, Loader, QueuedBatch
 from harness.training.data.sharded import BatchSharding, ShardedLoader
 from harness.training.data.stream import StreamLoader
@@ -43,7 +44,9 @@ class StageData:
         if isinstance(loader, Loader):  # Lightning writes its loaders back into a user's CombinedLoader
             loader = loader.original
         if by_index and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            sharded = ShardedLoader(loader, self._context, self._world.control, loop, self._sharding)
+            bucketed = type(loader.batch_sampler) is BucketSampler and self._sharding.shards
+            kind = BucketedLoader if bucketed else ShardedLoader
+            sharded = kind(loader, self._context, self._world.control, loop, self._sharding)
             if self._sharding.stands_for == 1 or not sharded.sharded_by_user:
                 return sharded
         if self._sharding.stands_for > 1:
@@ -176,6 +179,9 @@ class StageData:
         if not same_setting(before.get("dealers", self._shape["dealers"]), self._shape["dealers"]):
             return "the settings of the plugin that shards the batches changed"
         moved = before["consumed"][-1][0] != self._context.groups["dp"].size
+        regrouped = moved or before.get("global_batch") != self._shape["global_batch"]
+        if regrouped and any(isinstance(loader, BucketedLoader) for loader in loaders):
+            return "buckets are drawn in whole steps, and the number of replicas or the accumulation changed"
         if moved and (len(loaders) > 1 or not sharded or sharded[0].sharded_by_user):
             return "several loaders, or one that shards itself, cannot be resumed on another number of replicas"
         return None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -19,18 +19,25 @@ class CachedClips(Dataset[dict[str, Any]]):
     """The dataset from which `LatentCache` serves training and validation: one encoded clip for each file."""
 
     paths: Sequence[Path]
+    later_windows: Sequence[Sequence[Path]] = ()
+    """For each of `paths`, the files that may be drawn in its place."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        path = self.paths[index]
+        if self.later_windows and self.later_windows[index]:
+            # A run seeds the global generator for each sample and epoch, so this is the same on every layout.
+            windows = [path, *self.later_windows[index]]
+            path = windows[int(torch.randint(len(windows), ()))]
         try:
-            with safe_open(self.paths[index], "pt") as file:
+            with safe_open(path, "pt") as file:
                 clip: dict[str, Any] = json.loads(file.metadata()["clip"])
                 clip["embeddings"] = {text: file.get_tensor(f"text.{n}") for n, text in enumerate(clip.pop("texts"))}
                 return clip | {name: file.get_tensor(name) for name in ("latents", "valid", "shot")}
         except SafetensorError as error:
-            raise OSError(f"{self.paths[index]} is damaged ({error}); delete it, and fill the cache again") from None
+            raise OSError(f"{path} is damaged ({error}); delete it, and fill the cache again") from None
 
 
 def write_clip(clip: Mapping[str, Any], latents: Tensor, embeddings: Mapping[str, Tensor]) -> None:
@@ -41,7 +48,8 @@ def write_clip(clip: Mapping[str, Any], latents: Tensor, embeddings: Mapping[str
     path = Path(clip["path"])
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, {"clip": described})
+    # safetensors' own `save_file` makes a file that only its owner can read, whatever the umask is.
+    partial.write_bytes(save({name: each.cpu().contiguous() for name, each in tensors.items()}, {"clip": described}))
     partial.replace(path)
 
 

@@ -32,18 +32,20 @@ def open_video(file: str) -> Iterator[tuple[InputContainer, VideoStream]]:
     try:
         with av.open(f"file:{file}", container_options={"format_whitelist": DEMUXERS}, **_ANY_METADATA) as box:
             streams = [stream for stream in box.streams.video if not stream.disposition & Disposition.attached_pic]
-            if not streams or not streams[0].time_base:
+            # Of several, a player shows the first that is marked as the default.
+            stream = max(streams, key=lambda each: bool(each.disposition & Disposition.default), default=None)
+            if stream is None or not stream.time_base:
                 raise UnreadableVideo(file, "it has no video stream")
-            stream = streams[0]
             if stream.codec_context is None:
                 raise UnreadableVideo(file, "FFmpeg has no decoder for its codec")
             stream.codec_context.thread_count = 1  # ranks and their workers already fill the cores
             yield box, stream
     except av.FFmpegError as error:
-        raise UnreadableVideo(file, _diagnose(file) or str(error.strerror)) from None
+        raise UnreadableVideo(file, diagnose(file) or str(error.strerror)) from None
 
 
-def _diagnose(file: str) -> str | None:
+def diagnose(file: str) -> str | None:
+    """Why a file cannot be read, if its first bytes tell."""
     try:
         with Path(file).open("rb") as stream:
             head = stream.read(64)

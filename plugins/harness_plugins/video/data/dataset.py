@@ -1,6 +1,6 @@
-"""Clips of a fixed size, cut from scanned samples."""
+"""Clips of fixed sizes, cut from scanned samples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -10,12 +10,14 @@ import torch
 from torch.utils.data import Dataset
 
 import harness
+from harness_plugins.video.data.buckets import Shape
 from harness_plugins.video.data.container import UnreadableVideo
 from harness_plugins.video.data.decode import decode
 from harness_plugins.video.data.names import printable
 from harness_plugins.video.data.picture import Crop
 from harness_plugins.video.data.samples import Sample, Shot
 from harness_plugins.video.data.timeline import probe
+from harness_plugins.video.data.windows import Blocks, Windows
 
 
 class VideoItem(TypedDict):
@@ -44,10 +46,12 @@ class VideoBatch(TypedDict):
 
 
 def collate(items: Sequence[VideoItem]) -> VideoBatch:
+    # Prompts differ in the length of their shots, of which the last goes on for good.
+    frames = torch.arange(max(len(item["shot"]) for item in items))
     return VideoBatch(
         video=torch.stack([item["video"] for item in items]),
         valid=torch.stack([item["valid"] for item in items]),
-        shot=torch.stack([item["shot"] for item in items]),
+        shot=torch.stack([item["shot"][frames.clamp(max=len(item["shot"]) - 1)] for item in items]),
         captions=[item["captions"] for item in items],
         name=[item["name"] for item in items],
     )
@@ -65,6 +69,17 @@ class ClipDataset(Dataset[VideoItem]):
     random_crop: bool = False
     cut_prefix: str = ""
     cut_frames: int | None = None
+    blocks: Blocks | None = None
+    """The boundaries on which cuts have to lie."""
+    shapes: Sequence[Shape] | None = None
+    """Each sample's bucket, in place of `frames`, `height` and `width`."""
+
+    @property
+    def windows(self) -> Windows:
+        return Windows(self.fps, self.blocks)
+
+    def shape(self, index: int) -> Shape:
+        return Shape(self.frames, self.height, self.width) if self.shapes is None else self.shapes[index]
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -74,44 +89,37 @@ class ClipDataset(Dataset[VideoItem]):
         item["video"] = from_bytes(item["video"])
         return item
 
-    def as_bytes(self, index: int) -> VideoItem:
-        """With `video` as uint8, at a quarter of the size, until `from_bytes`."""
-        sample = self.samples[index]
-        first, crop = 0, Crop(self.height, self.width)
+    def as_bytes(self, index: int, first: int = 0) -> VideoItem:
+        """With `video` as uint8, at a quarter of the size, until `from_bytes`. Unless random, it begins at `first`."""
+        sample, (frames, height, width) = self.samples[index], self.shape(index)
+        crop = Crop(height, width)
         if self.random_crop:
-            first = int(torch.randint(max(0, sample.length(self.fps) - self.frames) + 1, ()))
+            starts = self.windows.starts(sample, frames)
+            first = starts[int(torch.randint(len(starts), ()))]
             crop = crop._replace(offset=float(torch.rand(())))
+        stretches = list(self.windows.stretches(sample, first, frames))
         try:
-            video = _read(sample, first, self.frames, self.fps, crop)
+            video = _read(stretches, frames, self.fps, crop)
         except UnreadableVideo as error:  # a loader's worker can hand on only an error that is built from a message
             raise OSError(printable(f"cannot read {error}. Restore the file or remove it, then run again")) from None
-        captions, shot = self._captions(sample, first)
-        valid = torch.arange(first, first + self.frames) < sample.length(self.fps)
+        captions, shot = self._captions(stretches, frames)
+        valid = torch.arange(frames) < sum(len(wanted) for _, wanted in stretches)
         return VideoItem(video=video, valid=valid, shot=shot, captions=captions, name=sample.name)
 
-    def _captions(self, sample: Sample, first: int) -> tuple[list[str], torch.Tensor]:
+    def _captions(self, stretches: Sequence[tuple[Shot, range]], frames: int) -> tuple[list[str], torch.Tensor]:
         by_frame: list[str] = []
-        for shot, wanted in _stretches(sample, first, self.frames, self.fps):
+        for shot, wanted in stretches:
             marked = min(len(wanted), self.cut_frames or len(wanted)) if by_frame else 0
             by_frame += [self.cut_prefix + shot.caption] * marked + [shot.caption] * (len(wanted) - marked)
-        by_frame += by_frame[-1:] * (self.frames - len(by_frame))
+        by_frame += by_frame[-1:] * (frames - len(by_frame))
         captions = list(dict.fromkeys(by_frame))
         return captions, torch.tensor([captions.index(caption) for caption in by_frame])
 
 
-def _stretches(sample: Sample, first: int, frames: int, fps: float | None) -> Iterator[tuple[Shot, range]]:
-    """The shots that a clip touches, each with the frames that it takes from it."""
-    for shot in sample.shots:
-        length = shot.timeline.length(fps)
-        if wanted := range(max(0, first), min(length, first + frames)):
-            yield shot, wanted
-        first -= length
-
-
-def _read(sample: Sample, first: int, frames: int, fps: float | None, crop: Crop) -> torch.Tensor:
+def _read(stretches: Sequence[tuple[Shot, range]], frames: int, fps: float | None, crop: Crop) -> torch.Tensor:
     pixels = np.empty((frames, crop.height, crop.width, 3), np.uint8)
     done = 0
-    for shot, wanted in _stretches(sample, first, frames, fps):
+    for shot, wanted in stretches:
         for picture in decode(shot.file, shot.timeline, [shot.timeline.time(index, fps) for index in wanted], crop):
             pixels[done] = picture
             done += 1
@@ -130,8 +138,8 @@ def read_clip(path: Path | str, frames: int | None, height: int, width: int, fps
     """
     file = str(path)
     try:
-        sample = Sample("", (Shot(file, "", probe(file)),))
-        length = sample.length(fps) if frames is None else min(frames, sample.length(fps))
-        return from_bytes(_read(sample, 0, length, fps, Crop(height, width)))
+        shot = Shot(file, "", probe(file))
+        length = shot.timeline.length(fps) if frames is None else min(frames, shot.timeline.length(fps))
+        return from_bytes(_read([(shot, range(length))], length, fps, Crop(height, width)))
     except UnreadableVideo as error:
         raise harness.PipelineError(printable(f"cannot read {error}; name a video that a player can show")) from None

@@ -8,12 +8,17 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from harness_plugins.video.data.container import UnreadableVideo, open_video, seconds, shown_frames
+from harness_plugins.video.data.fields import deinterlaced
+from harness_plugins.video.data.image import decode_image, is_image
 from harness_plugins.video.data.picture import Crop, Pixels, Screen
 from harness_plugins.video.data.timeline import SLACK, Timeline
 
 
 def decode(file: str, timeline: Timeline, times: Sequence[float], crop: Crop) -> Iterator[Pixels]:
     """Yield the picture for each of the ascending `times`, decoding from the keyframe before the first."""
+    if is_image(file):
+        yield decode_image(file, crop)
+        return
     # Some containers seek to a keyframe after the moment asked for; those are asked again for an earlier one.
     for lead in (0, 1, 4, 16, 64, timeline.duration):
         target = times[0] - lead
@@ -22,7 +27,7 @@ def decode(file: str, timeline: Timeline, times: Sequence[float], crop: Crop) ->
             frames = shown_frames(container, stream) if from_start else _frames_from(container, stream, target)
             first = next(frames, None)
             if first is not None and (from_start or first[0] <= times[0]):
-                yield from _pictures(file, stream, chain([first], frames), times, timeline, crop)
+                yield from _pictures(file, stream, deinterlaced(chain([first], frames)), times, timeline, crop)
                 return
         if from_start:
             break

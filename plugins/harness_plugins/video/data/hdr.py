@@ -1,4 +1,4 @@
-"""HDR pictures, which phones record by default, on an SDR screen. The constants are those of ITU-R BT.2100."""
+"""HDR and wide-gamut pictures, which phones record by default, on an SDR screen. The constants are BT.2100's."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,15 @@ KNEE = 0.75
 
 LUMINANCE = (0.2627, 0.6780, 0.0593)
 BT2020_TO_BT709 = ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187))
+P3_TO_BT709 = ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983))
+WIDE_GAMUTS = {9: BT2020_TO_BT709, 12: P3_TO_BT709}
+"""By FFmpeg's number for their primaries."""
+
+
+def narrow_gamut(pixels: NDArray[np.uint8], primaries: int) -> NDArray[np.uint8]:
+    """SDR RGB in one of the `WIDE_GAMUTS`, `[H, W, 3]`, as BT.709."""
+    light = (pixels.astype(np.float32) / 255) ** 2.4 @ np.array(WIDE_GAMUTS[primaries], np.float32).T
+    return np.asarray(np.rint(light.clip(0, 1) ** (1 / 2.4) * 255), np.uint8)
 
 
 def tone_map(pixels: NDArray[np.uint16], transfer: int) -> NDArray[np.uint8]:

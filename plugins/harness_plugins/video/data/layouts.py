@@ -9,9 +9,9 @@ from harness_plugins.video.data.discovery import find_tables
 from harness_plugins.video.data.locate import Locator
 from harness_plugins.video.data.samples import Listed
 from harness_plugins.video.data.shots import shot_caption, shot_folders
-from harness_plugins.video.data.table import TABLE_SUFFIXES, read_table
+from harness_plugins.video.data.table import read_table
 from harness_plugins.video.data.text import TextReader, mistake
-from harness_plugins.video.data.tree import UNREAD_SUFFIXES, VIDEO_SUFFIXES, Tree, natural, stem
+from harness_plugins.video.data.tree import Tree, natural, stem
 
 ALONE = "videos alone"
 
@@ -26,8 +26,6 @@ class Listing:
         self._tree, self._reader, self._columns, self._captions = tree, reader, columns, captions
         self.layout = ALONE
         """Where the captions come from, in words."""
-        self.passed_over = [] if table else [file for file in tree.files if file.lower().endswith(UNREAD_SUFFIXES)]
-        """Videos in formats that are not looked for."""
         self.locator = Locator(tree, from_root=table is not None)
         if table is not None:
             samples = self._from_tables([posixpath.normpath(table.expanduser()).removeprefix(f"{tree.root}/")])
@@ -39,17 +37,17 @@ class Listing:
             listed = {sample.source for sample in samples}
             unlisted = [video for video in tree.videos if video not in listed and tree.original(video) == video]
             samples += [self._with_sidecar(Listed(video, (video,), (None,))) for video in unlisted]
-            self.passed_over = [file for file in self.passed_over if file not in listed]
         self.captioned = captions and any(any(sample.captions) for sample in samples)
         if not captions or (not self.captioned and self.layout == ALONE):
             samples = [sample._replace(captions=("",) * len(sample.files)) for sample in samples]
         self.samples = sorted(samples, key=lambda sample: natural(sample.source))
 
-    def unread(self) -> list[str]:
-        """Files that may hold captions which were not recognised."""
-        if self.captioned or not self._captions:
-            return []
-        return [file for file in self._tree.files if file.lower().endswith((".txt", ".xlsx", *TABLE_SUFFIXES))]
+    def unused(self) -> list[str]:
+        """The files that are neither part of a sample nor were read for its captions."""
+        tree = self._tree
+        read = (file.removeprefix(f"{tree.root}/") for file in self._reader.files)
+        used = {*map(tree.original, read), *(file for sample in self.samples for file in sample.files)}
+        return [file for file in tree.files if file not in used and tree.original(file) == file]
 
     def _from_tables(self, tables: Sequence[str]) -> list[Listed]:
         """The rows of all `tables`. Two of them may list one video only if they agree on its caption."""
@@ -91,7 +89,7 @@ class Listing:
         tree = self._tree
         own, shared = tree.find(f"{video}.txt"), tree.find(f"{stem(video)}.txt")
         if own and shared and self._text(own) != self._text(shared):
-            namesakes = filter(None, (tree.find(stem(video) + suffix) for suffix in VIDEO_SUFFIXES))
+            namesakes = filter(None, (tree.find(stem(video) + suffix) for suffix in tree.suffixes))
             if all(tree.find(f"{namesake}.txt") for namesake in namesakes):
                 raise mistake(tree.root / own, 1, f"gives {video} another caption than {shared} does; remove one")
         return own or shared

@@ -1,22 +1,26 @@
 """A folder of videos as a LightningDataModule."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from lightning.pytorch import LightningDataModule
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 import harness
 from harness_plugins.video.data import contents
+from harness_plugins.video.data.buckets import Buckets, Shape, nearest_size
+from harness_plugins.video.data.census import describe_buckets, missed_shots
 from harness_plugins.video.data.columns import Columns
 from harness_plugins.video.data.dataset import ClipDataset, VideoItem, collate
 from harness_plugins.video.data.names import digest
 from harness_plugins.video.data.samples import Sample
 from harness_plugins.video.data.scan import Fault, Scan, Scanner
 from harness_plugins.video.data.text import checked_encoding
+from harness_plugins.video.data.windows import Blocks, Windows
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +40,14 @@ class VideoData(LightningDataModule):
         fps: The rate at which frames are taken; by default each video's own.
         batch_size: Clips in a replica's batch.
         num_workers: Decoding processes for each rank; with 0 the rank itself decodes.
+        buckets: Other aspect ratios and shorter lengths. Each sample goes to the bucket that cuts least from it.
         val_share: The share of the videos that is held out of training, for validation, test and predict. With 0,
             `fit` does not validate, and the other actions take all videos.
         random_crop: Train on a random stretch and part of each video, not on its start and centre.
         eval_frames: The length of a clip outside of training; by default `frames`.
         eval_batch_size: The batch size outside of training; by default `batch_size`.
-        min_frames: Videos with fewer frames are refused, and the other short ones padded; by default `frames`.
+        min_frames: Videos with fewer frames are refused, and the other short ones padded; by default the shortest
+            bucket of videos.
         skip: The faults for which a video is left out. Any other stops the run.
         captions: With false, all captions are empty, whatever the folder holds.
         table: The table to read, relative to `root`. Only the videos that it lists are used.
@@ -49,7 +55,8 @@ class VideoData(LightningDataModule):
         caption_column: Likewise for captions.
         encoding: The code page of those text files that are not Unicode.
         cut_prefix: Put before the caption of a shot that follows another in a clip.
-        cut_frames: How many frames after a cut carry the prefix; by default the whole shot.
+        cut_frames: How many frames after a cut carry the prefix; by default `align_cuts`, or the whole shot.
+        align_cuts: The video frames of a block. Shots are trimmed at their ends so that cuts lie between blocks.
     """
 
     def __init__(
@@ -62,6 +69,7 @@ class VideoData(LightningDataModule):
         batch_size: PositiveInt = 1,
         num_workers: NonNegativeInt = 0,
         *,
+        buckets: Buckets | None = None,
         val_share: Annotated[float, Field(ge=0, lt=1)] = 0.0,
         random_crop: bool = True,
         eval_frames: PositiveInt | None = None,
@@ -75,6 +83,7 @@ class VideoData(LightningDataModule):
         encoding: str | None = None,
         cut_prefix: str = "",
         cut_frames: PositiveInt | None = None,
+        align_cuts: PositiveInt | None = None,
     ) -> None:
         super().__init__()
         self.root = Path(root)
@@ -83,15 +92,25 @@ class VideoData(LightningDataModule):
         self.val_share, self.random_crop = val_share, random_crop
         self.eval_frames = eval_frames or frames
         self.eval_batch_size = eval_batch_size or batch_size
-        self.cut_prefix, self.cut_frames = cut_prefix, cut_frames
+        self.cut_prefix, self.cut_frames = cut_prefix, cut_frames or align_cuts
+        self.buckets, self.align_cuts = buckets, align_cuts
+        self.sizes = buckets.sizes(height, width) if buckets else ((height, width),)
+        """The heights and widths of the buckets."""
+        self.lengths = buckets.lengths(frames) if buckets else (frames,)
+        """Their frames in training, ascending."""
+        self._video_lengths = [length for length in self.lengths if length > 1] or [1]
+        # A clip ends with a whole block, which tells how short the first is without asking the VAE.
+        self._blocks = Blocks(align_cuts, frames % align_cuts) if align_cuts else None
         self._scanner = Scanner(
             fps=fps,
-            min_frames=min_frames or frames,
+            min_frames=min_frames or self._video_lengths[0],
             skip=frozenset(skip),
             table=Path(table) if table else None,
             columns=Columns(path_column, caption_column),
             captions=captions,
             encoding=checked_encoding(encoding),
+            blocks=self._blocks,
+            stills=buckets is not None and 1 in (*self.lengths, min_frames),
         )
         self._splits: dict[Split, Sequence[Sample]] = {}
 
@@ -104,20 +123,48 @@ class VideoData(LightningDataModule):
         """The clips of `split`, after `setup`; `eval` has `eval_frames` frames. `.samples` names the files."""
         if not self._splits:
             raise RuntimeError("the folder has not been scanned yet; call `setup()` first")
-        frames = self.eval_frames if split == "eval" else self.frames
+        return self._clips(self._splits[split], split == "eval", random_crop)
+
+    def eval_length(self, length: int) -> int:
+        """The frames that the clips of a bucket of `length` have outside of training."""
+        return self.eval_frames if length == self.frames else min(length, self.eval_frames)
+
+    def _clips(self, samples: Sequence[Sample], evaluates: bool, random_crop: bool) -> ClipDataset:
         return ClipDataset(
-            self._splits[split],
-            frames,
+            samples,
+            self.eval_frames if evaluates else self.frames,
             self.height,
             self.width,
             self.fps,
             random_crop,
             self.cut_prefix,
             self.cut_frames,
+            self._blocks,
+            [self._bucket(sample, evaluates) for sample in samples] if self.buckets else None,
         )
 
+    def _bucket(self, sample: Sample, evaluates: bool) -> Shape:
+        """The longest that the sample fills, or else the shortest, in the ratio of its longest shot."""
+        available = Windows(self.fps, self._blocks).length(sample)
+        lengths = self.lengths[:1] if sample.is_still else self._video_lengths
+        length = max((each for each in lengths if each <= available), default=lengths[0])
+        aspect = max((shot.timeline for shot in sample.shots), key=lambda timeline: timeline.duration).aspect
+        return Shape(self.eval_length(length) if evaluates else length, *nearest_size(self.sizes, aspect))
+
     def train_dataloader(self) -> DataLoader[VideoItem]:
-        return self._loader(self.dataset("train", random_crop=self.random_crop), self.batch_size, shuffle=True)
+        dataset = self.dataset("train", random_crop=self.random_crop)
+
+        def at_each_shot(index: int) -> Sequence[int]:
+            sample = dataset.samples[index]
+            last = max(0, sample.length(self.fps) - dataset.shape(index).frames)
+            lengths = [shot.timeline.length(self.fps) for shot in sample.shots]
+            return [min(first, last) for first in accumulate(lengths, initial=0)]
+
+        if not self.random_crop:
+            self.warn_of_missed_shots(dataset, lambda _: [0], "training", "Raise `data.frames`, or crop at random")
+        elif self.align_cuts:
+            self.warn_of_missed_shots(dataset, at_each_shot, "training", "Check their lengths")
+        return self._loader(dataset, self.batch_size, shuffle=True)
 
     def val_dataloader(self) -> DataLoader[VideoItem] | list[DataLoader[VideoItem]]:
         if not self.val_share and self.trainer is not None and self.trainer.state.fn == "fit":
@@ -125,16 +172,33 @@ class VideoData(LightningDataModule):
         return self.test_dataloader()
 
     def test_dataloader(self) -> DataLoader[VideoItem]:
-        return self._loader(self.dataset("eval"), self.eval_batch_size, shuffle=False)
+        dataset = self.dataset("eval")
+        self.warn_of_missed_shots(dataset, lambda _: [0], "evaluation", "Raise `data.eval_frames`")
+        return self._loader(dataset, self.eval_batch_size, shuffle=False)
 
     def predict_dataloader(self) -> DataLoader[VideoItem]:
         return self.test_dataloader()
 
     def _loader(self, dataset: ClipDataset, batch_size: int, shuffle: bool) -> DataLoader[VideoItem]:
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(
-            dataset, batch_size, shuffle, num_workers=self.num_workers, collate_fn=collate, pin_memory=on_gpu
-        )
+        return self.loader(dataset, dataset.shapes, batch_size, shuffle, collate_fn=collate, pin_memory=on_gpu)
+
+    def loader(
+        self, dataset: Dataset[Any], shapes: Sequence[Shape] | None, batch_size: int, shuffle: bool, **options: Any
+    ) -> DataLoader[Any]:
+        """A loader with these workers. With buckets, each step takes samples of one of their `shapes` only."""
+        if self.buckets is None or shapes is None:
+            return DataLoader(dataset, batch_size, shuffle, num_workers=self.num_workers, **options)
+        sampler = harness.BucketSampler(shapes, batch_size, shuffle)
+        return DataLoader(dataset, batch_sampler=sampler, num_workers=self.num_workers, **options)
+
+    def warn_of_missed_shots(
+        self, dataset: ClipDataset, firsts: Callable[[int], Sequence[int]], purpose: str, remedy: str
+    ) -> None:
+        """On one rank. The sample at each index is cut at the frames `firsts(index)`."""
+        is_first = self.trainer is None or self.trainer.is_global_zero
+        if is_first and (warning := missed_shots(dataset, firsts, purpose, remedy)):
+            logger.warning("%s", warning)
 
     def digests(self, samples: Iterable[Sample]) -> dict[Path, str]:
         """Of the content of the samples' files."""
@@ -153,7 +217,8 @@ class VideoData(LightningDataModule):
             except harness.PipelineError as error:
                 result = error
             else:
-                logger.info("%s", result.summary)
+                buckets = describe_buckets(self._clips(result.samples, evaluates=False, random_crop=False))
+                logger.info("%s", "\n".join([result.summary, *buckets]))
                 for warning in result.warnings:
                     logger.warning("%s", warning)
         if world is not None:

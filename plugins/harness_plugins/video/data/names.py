@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 LONGEST = 120
 """Bytes in a name, which leaves room for a prefix and a suffix within a file system's 255."""
@@ -28,16 +28,25 @@ def digest(text: str) -> str:
 
 def safe_names(paths: Sequence[str]) -> list[str]:
     """A name for each relative path, safe as part of a file name, and unique even where case is ignored."""
-    plain = [_plain(path) for path in paths]
-    counts = Counter(name.casefold() for name in plain)
+    return unique_names(paths, _plain)
+
+
+def unique_names(paths: Sequence[str], name_of: Callable[[str], str]) -> list[str]:
+    """The name of each path, with a hash after those that would name one file."""
+    plain = [name_of(path) for path in paths]
+    counts = Counter(map(_as_on_disk, plain))
     repeats: Counter[str] = Counter()
     names = []
     for path, name in zip(paths, plain, strict=True):
-        if counts[name.casefold()] > 1:
+        if counts[_as_on_disk(name)] > 1:
             repeats[path] += 1
-            name += "+" + digest(f"{path}/{repeats[path]}")[:12]  # no plain name has a "+"
+            name += "+" + digest(f"{path}/{repeats[path]}")[:12]
         names.append(name)
     return names
+
+
+def _as_on_disk(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _plain(path: str) -> str:

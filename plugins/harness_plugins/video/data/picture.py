@@ -9,7 +9,7 @@ from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
-from harness_plugins.video.data.hdr import HLG, PQ, tone_map
+from harness_plugins.video.data.hdr import HLG, PQ, WIDE_GAMUTS, narrow_gamut, tone_map
 
 Pixels = NDArray[np.uint8]
 """RGB, `[H, W, 3]`."""
@@ -18,6 +18,8 @@ SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FUL
 """Without the two flags, pictures come out one or two levels too dark."""
 UNTAGGED = 2
 """FFmpeg's colour space of a video that names none. Players then go by the size of the picture."""
+FORMATS = {(False, False): "rgb24", (False, True): "rgba", (True, False): "rgb48le", (True, True): "rgba64le"}
+"""What a frame is converted to, by whether it is HDR and whether it can be transparent."""
 
 
 class Crop(NamedTuple):
@@ -52,6 +54,11 @@ class Screen:
         self._crop = crop
         self._reformatter = VideoReformatter()
 
+    def aspect(self, frame: VideoFrame) -> float:
+        """The width of the picture on the screen over its height."""
+        stored = frame.width * self._pixel_aspect / frame.height
+        return 1 / stored if self._transposed else stored
+
     def show(self, frame: VideoFrame) -> Pixels:
         shown_width = frame.width * self._pixel_aspect
         # A frame is scaled as it is stored and turned afterwards, so a quarter turn swaps the two sizes.
@@ -60,12 +67,13 @@ class Screen:
         else:
             height, width = self._crop.cover(frame.height, shown_width)
         hdr = frame.color_trc in (PQ, HLG)
+        transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         untagged_hd = frame.colorspace == UNTAGGED and (frame.width >= 1280 or frame.height > 576)
         pixels: NDArray[Any] = self._reformatter.reformat(
             frame,
             width,
             height,
-            "rgb48le" if hdr else "rgb24",
+            FORMATS[hdr, transparent],
             src_colorspace=Colorspace.ITU709 if untagged_hd and not frame.format.is_rgb else None,
             interpolation=SCALING,
             threads=1,
@@ -73,7 +81,16 @@ class Screen:
         if self._transposed:
             pixels = pixels.swapaxes(0, 1)
         pixels = self._crop.cut(pixels[:: self._steps[0], :: self._steps[1]])
-        return tone_map(pixels, frame.color_trc) if hdr else pixels
+        colours = pixels[..., :3]
+        if hdr:
+            colours = tone_map(colours, frame.color_trc)
+        elif frame.color_primaries in WIDE_GAMUTS:
+            colours = narrow_gamut(colours, frame.color_primaries)
+        if not transparent:
+            return colours
+        # Transparent pixels can hold any colour, which nobody has ever seen.
+        opacity = pixels[..., 3:] / np.float32(np.iinfo(pixels.dtype).max)
+        return np.asarray(np.rint(colours * opacity + 255 * (1 - opacity)), np.uint8)
 
 
 def _display_matrix(frame: VideoFrame) -> tuple[int, int, int, int]:

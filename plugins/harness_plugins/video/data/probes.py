@@ -19,7 +19,7 @@ from harness_plugins.video.data.timeline import Timeline, probe
 
 logger = logging.getLogger(__name__)
 
-VERSION = 3
+VERSION = 4
 """Goes up whenever `probe` would give another result for the same file."""
 
 Probed = Timeline | UnreadableVideo | None
@@ -98,7 +98,8 @@ def _progress() -> Progress:
 
 
 def _load(path: Path) -> dict[str, list[Any]]:
+    size = 2 + len(Timeline._fields)
     try:
-        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == 6}
+        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == size}
     except (OSError, ValueError, TypeError, AttributeError):  # a cache that is absent or damaged is made again
         return {}

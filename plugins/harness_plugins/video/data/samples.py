@@ -44,6 +44,10 @@ class Sample(NamedTuple):
     def captions(self) -> tuple[str, ...]:
         return tuple(shot.caption for shot in self.shots)
 
+    @property
+    def is_still(self) -> bool:
+        return self.length(None) == 1
+
     def length(self, fps: float | None) -> int:
         """Its frames at `fps`, or as they are stored."""
         return sum(shot.timeline.length(fps) for shot in self.shots)

@@ -7,13 +7,16 @@ from typing import Literal, NamedTuple
 
 import harness
 from harness_plugins.video.data.columns import Columns
+from harness_plugins.video.data.image import IMAGE_SUFFIXES, is_image
 from harness_plugins.video.data.layouts import Listing
 from harness_plugins.video.data.names import first_few, printable, safe_names
 from harness_plugins.video.data.probes import Probed, cache_folder, probe_all, remember
 from harness_plugins.video.data.samples import Listed, Sample, Shot
+from harness_plugins.video.data.table import TABLE_SUFFIXES
 from harness_plugins.video.data.text import TextReader, mistake
 from harness_plugins.video.data.timeline import Timeline
-from harness_plugins.video.data.tree import VIDEO_SUFFIXES, Tree
+from harness_plugins.video.data.tree import UNREAD_SUFFIXES, VIDEO_SUFFIXES, Tree, is_video
+from harness_plugins.video.data.windows import Blocks, Windows
 
 Fault = Literal["unreadable", "missing", "uncaptioned", "short"]
 
@@ -21,10 +24,14 @@ REMEDIES: Mapping[Fault, str] = {
     "unreadable": "replace or remove them",
     "missing": "add them, or correct their paths",
     "uncaptioned": "write their captions, set `data.table` to use only what it lists, or set `data.captions: false`",
-    "short": "lower `data.frames`, or lower `data.min_frames` to pad them",
+    "short": "add a length to `data.buckets.frames`, lower `data.frames`, or lower `data.min_frames` to pad them",
 }
 SHOWN = 10
 """Files named in the terminal for each fault. The report file names them all."""
+TEXT_SUFFIXES = (".txt", ".xlsx", *TABLE_SUFFIXES)
+UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".jfif", ".jxl", ".exr", ".dng", ".psd")
+NO_STILLS = "To train on them as clips of one frame, add 1 to `data.buckets.frames`"
+NO_VIDEOS = "To roll out from clips, use VideoData"
 
 
 class Scan(NamedTuple):
@@ -37,9 +44,9 @@ class Scan(NamedTuple):
 
 @dataclass(frozen=True)
 class Scanner:
-    """Lists and probes a folder for `VideoData`, and reports all of its faults at once.
+    """Lists and probes a folder for `VideoData` or `PromptData`, and reports all of its faults at once.
 
-    Its fields are the settings of `VideoData` that decide which samples a folder has.
+    Its fields are the settings that decide which samples a folder has.
     """
 
     fps: float | None
@@ -49,12 +56,18 @@ class Scanner:
     columns: Columns
     captions: bool
     encoding: str | None
+    blocks: Blocks | None = None
+    videos: bool = True
+    stills: bool = False
 
     def scan(self, root: Path) -> Scan:
         reader = TextReader(self.encoding)
-        listing = Listing(Tree(root), reader, self.columns, self.table, self.captions)
+        suffixes = VIDEO_SUFFIXES * self.videos + tuple(sorted(IMAGE_SUFFIXES)) * self.stills
+        listing = Listing(Tree(root, suffixes), reader, self.columns, self.table, self.captions)
         if not listing.samples:
-            raise mistake(root, None, f"holds no videos ({', '.join(VIDEO_SUFFIXES)}); name a folder that does")
+            kind = "videos" if self.videos else "images"
+            empty = f"holds no {kind} ({', '.join(suffixes)}); name a folder that does"
+            raise mistake(root, None, ". ".join([empty, *self._passed_over(listing)]))
         probed = probe_all(root, list(dict.fromkeys(file for listed in listing.samples for file in listed.files)))
 
         samples: list[Sample] = []
@@ -63,23 +76,61 @@ class Scanner:
         for name, listed in zip(names, listing.samples, strict=True):
             shots = tuple(_shots(root, listed, probed))
             sample = Sample(name, shots, listed.source)
-            found = list(_file_faults(listed, probed)) or list(self._length_faults(sample))
+            found = [*self._kind_faults(listed)] or [*_file_faults(listed, probed)] or [*self._length_faults(sample)]
             for fault, text in found:
                 faults.setdefault(fault, []).append(printable(f"{listed.where}: {text}" if listed.where else text))
             if not found:
                 samples.append(sample)
 
         self._refuse(root, faults, len(samples), len(listing.samples), reader)
-        warnings = list(_doubts(reader, listing))
+        warnings = [*_doubts(reader, listing), *self._passed_over(listing)]
         if faults:
             skipped = f"Skipping {len(listing.samples) - len(samples):,} of {len(listing.samples):,} samples."
             warnings.append("\n".join([skipped, *_report(root, faults)]))
         return Scan(samples, self._summary(root, samples, listing.layout), warnings)
 
+    def _kind_faults(self, listed: Listed) -> Iterator[tuple[Fault, str]]:
+        """A table can list files of a kind that is not looked for."""
+        for file in listed.files:
+            if is_image(file) and not self.stills:
+                yield "unreadable", f"{file}: stills are not read. {NO_STILLS}"
+            elif not is_image(file) and not self.videos:
+                yield "unreadable", f"{file}: it is no image. {NO_VIDEOS}"
+
+    def _passed_over(self, listing: Listing) -> Iterator[str]:
+        """A warning for each reason for which files of the folder are not used."""
+        by_reason: dict[tuple[str, str], list[str]] = {}
+        for file in listing.unused():
+            if self.captions or not file.lower().endswith(TEXT_SUFFIXES):
+                by_reason.setdefault(self._why_unused(file, listing), []).append(file)
+        for (reason, remedy), files in by_reason.items():
+            yield printable(f"{reason} {first_few(files)}. {remedy}")
+
+    def _why_unused(self, file: str, listing: Listing) -> tuple[str, str]:
+        name = file.lower()
+        if name.endswith(TEXT_SUFFIXES) and not listing.captioned:
+            remedy = "To use a table, set `data.table`; to silence this, set `data.captions: false`"
+            return f"The {'videos' if self.videos else 'images'} have no captions; none were recognised in", remedy
+        if name.endswith(TEXT_SUFFIXES):
+            return "No caption is taken from", "A table wins over a text file, which needs its sample's name"
+        if is_image(name) and not self.stills:
+            return "Not used, because they are stills:", NO_STILLS
+        if is_video(name) and not self.videos:
+            return "Not used, because they are videos:", NO_VIDEOS
+        if is_image(name) or is_video(name):
+            if self.table:
+                return f"Not used, because {self.table} does not list them:", "Add them there, or unset `data.table`"
+            return "Not used, because they are no shots in video/:", "Move them there, with their captions"
+        if name.endswith(UNREAD_SUFFIXES + UNREAD_IMAGE_SUFFIXES):
+            return "Not used, because of their format:", "Convert them to mp4 or PNG"
+        return "Not used, because they are neither footage nor captions:", "If they are, correct their extensions"
+
     def _length_faults(self, sample: Sample) -> Iterator[tuple[Fault, str]]:
-        length = sample.length(self.fps)
-        if length < self.min_frames:
-            resampled = f", {length} at {self.fps:g} fps" if self.fps else ""
+        length = Windows(self.fps, self.blocks).length(sample)
+        if length < self.min_frames and not (self.stills and sample.is_still):
+            resampled = f", {sample.length(self.fps)} at {self.fps:g} fps" if self.fps else ""
+            if length < sample.length(self.fps):
+                resampled += f", {length} with its cuts aligned"
             yield "short", f"{sample.source} has {sample.length(None)} frames{resampled}, and needs {self.min_frames}"
 
     def _refuse(
@@ -141,11 +192,4 @@ def _doubts(reader: TextReader, listing: Listing) -> Iterator[str]:
         yield printable(
             f"Not there any more, so taken to mean the table's own folder: {first_few(moved)}. "
             "If the videos in that folder are others of the same names, correct the paths"
-        )
-    if listing.passed_over:
-        yield printable(f"Not used, because of their format: {first_few(listing.passed_over)}. Convert them to mp4")
-    if unread := listing.unread():
-        yield printable(
-            f"The videos have no captions; none were recognised in {first_few(unread)}. "
-            "To use a table, set `data.table`; to silence this, set `data.captions: false`"
         )

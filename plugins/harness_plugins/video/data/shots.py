@@ -6,13 +6,13 @@ from harness_plugins.video.data.columns import Columns, matching
 from harness_plugins.video.data.json_table import json_values
 from harness_plugins.video.data.table import cell_text
 from harness_plugins.video.data.text import TextReader, mistake
-from harness_plugins.video.data.tree import Tree, natural, stem
+from harness_plugins.video.data.tree import Tree, is_video, natural, stem
 
 
 def shot_folders(tree: Tree) -> dict[str, tuple[str, ...]]:
     """Each sample's shots in order, or nothing if `tree` has another layout."""
     texts = [file for file in tree.files if file.startswith("caption/") and file.lower().endswith(".json")]
-    shots = {stem(video): video for video in tree.videos if video.startswith("video/")}
+    shots = {stem(video): video for video in tree.videos if video.startswith("video/") and is_video(video)}
     if not shots or not any(file.count("/") == 2 for file in texts):
         return {}
     for text in texts:  # a numbered caption without its video is a missing shot

@@ -51,10 +51,13 @@ class TextReader:
 
     def __init__(self, encoding: str | None = None) -> None:
         self.encoding = encoding
+        self.files: set[str] = set()
+        """All that have been read."""
         self._guesses: dict[Path, str] = {}
 
     def read(self, path: Path) -> str:
         """The text of `path`, with `\\n` for line ends."""
+        self.files.add(str(path))
         try:
             data = path.read_bytes()
         except OSError as error:

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 from av.container import InputContainer
@@ -12,12 +12,17 @@ from av.video.stream import VideoStream
 
 from harness_plugins.video.data.avi import is_cut_short
 from harness_plugins.video.data.container import UnreadableVideo, open_video, seconds, shown_frames
+from harness_plugins.video.data.fields import deinterlaced
+from harness_plugins.video.data.image import is_image, open_image
+from harness_plugins.video.data.picture import Crop, Screen
 
 SLACK = 0.002
 """Seconds by which a timestamp may be late: Matroska rounds them to milliseconds."""
 MAX_JITTER = 0.01
 """Seconds up to which an uneven gap between frames is put down to the camera's clock."""
 CUT_SHORT = "it is cut short, as by an unfinished download"
+MAX_GAP = 10
+"""Seconds between two packets of an MPEG stream beyond which players take the clock to have been set anew."""
 
 
 class Timeline(NamedTuple):
@@ -29,6 +34,8 @@ class Timeline(NamedTuple):
     frames: int
     jitter: float = 0.0
     """Seconds by which the timestamps stray from an even beat. A frame that is so late still counts as on time."""
+    aspect: float = 1.0
+    """The width of the picture on the screen over its height."""
 
     def length(self, fps: float | None) -> int:
         """How many frames the video has at `fps`; with `None`, at its own mean rate."""
@@ -42,17 +49,16 @@ class Timeline(NamedTuple):
 
 
 def probe(file: str) -> Timeline:
-    """Decode the first frame, and time the others from their packets."""
-    with open_video(file) as (container, stream):
-        first = next(shown_frames(container, stream), None)
-    if first is None:
-        raise UnreadableVideo(file, "no frame of it can be decoded")
-    start = first[0]
+    """Show the first frame, and time the others from their packets. A still is one frame at any rate."""
+    if is_image(file):
+        image = open_image(file)
+        return Timeline(0.0, 0.0, 1, aspect=image.width / image.height)
+    start, aspect = _first_picture(file)
     with open_video(file) as (container, stream):
         if container.format.name == "avi" and is_cut_short(file):
             raise UnreadableVideo(file, CUT_SHORT)
         indexed = _skip_to_end(file, container, stream)
-        spans, end = _read_packets(container, stream)
+        spans, end = _read_packets(file, container, stream)
         spans = [span for span in spans if seconds(stream, span[0]) >= start]
         if not spans:
             raise UnreadableVideo(file, "its frames have no timestamps")
@@ -64,18 +70,63 @@ def probe(file: str) -> Timeline:
     usual = (last - start) / (frames - 1) if last > start and frames > 1 else 1 / 25
     if stated > end + max(2 * usual, 0.25):  # a last packet need not say how long it lasts
         raise UnreadableVideo(file, f"{CUT_SHORT}: {end:.1f} s of {stated:.1f} s")
-    return Timeline(start, last - start + (lasting if lasting > 0 else usual), frames, jitter)
+    return Timeline(start, last - start + (lasting if lasting > 0 else usual), frames, jitter, aspect)
 
 
-def _read_packets(container: InputContainer, stream: VideoStream) -> tuple[list[tuple[int, int]], float]:
+def _first_picture(file: str) -> tuple[float, float]:
+    """Its moment and its aspect ratio. It goes the whole way to RGB, so that the scan meets what training would."""
+    with open_video(file) as (container, stream):
+        first = next(deinterlaced(shown_frames(container, stream)), None)
+        if first is None:
+            raise UnreadableVideo(file, "no frame of it can be decoded")
+        start, frame = first
+        screen = Screen(frame, float(stream.sample_aspect_ratio or 1), Crop(16, 16))
+        try:
+            screen.show(frame)
+        except av.FFmpegError:
+            colours = f"{frame.format.name} with the colour matrix number {frame.colorspace}"
+            raise UnreadableVideo(file, f"FFmpeg cannot turn {colours} into RGB; export it in BT.709") from None
+        return start, screen.aspect(frame)
+
+
+def _read_packets(file: str, container: InputContainer, stream: VideoStream) -> tuple[list[tuple[int, int]], float]:
     """The stamp and length of each frame to come, and the second at which the last stream ends: sound may go on."""
-    spans, end = [], 0.0
+    spans, end, clock = [], 0.0, _Clock(file, container.format.name, seconds(stream, 1))
     for packet in container.demux() if "matroska" in container.format.name else container.demux(stream):
         if packet.pts is not None and not packet.is_discard:
             end = max(end, (packet.pts + (packet.duration or 0)) * float(packet.time_base or 0))
             if packet.stream.index == stream.index:
+                clock.check(packet)
                 spans.append((packet.pts, packet.duration or 0))
     return spans, end
+
+
+class _Clock:
+    """Refuses a video whose timestamps start again, as where files were joined end to end.
+
+    A player shows such parts one after the other, but a moment no longer names one frame.
+    """
+
+    def __init__(self, file: str, container: str, tick: float) -> None:
+        self._file, self._container, self._tick = file, container, tick
+        self._latest: int | None = None
+
+    def check(self, packet: "av.Packet[Any]") -> None:
+        # Only MPEG streams store when a packet is decoded, which always rises. Elsewhere frames may come out of
+        # order, but never a keyframe. AVI and GIF store no timestamps at all.
+        is_mpeg = self._container in ("mpegts", "mpeg")
+        stamp = packet.dts if is_mpeg else packet.pts
+        if stamp is None or self._container in ("avi", "gif"):
+            return
+        latest = stamp if self._latest is None else self._latest
+        step = (stamp - latest) * self._tick
+        if (step < 0 and (is_mpeg or packet.is_keyframe)) or (is_mpeg and step > MAX_GAP):
+            raise UnreadableVideo(
+                self._file,
+                f"its timestamps jump by {step:+.1f} s, as where files were joined; "
+                "use the parts, or rewrite it with `ffmpeg -i FILE -c copy FILE.mp4`",
+            )
+        self._latest = max(stamp, latest)
 
 
 def _stated_duration(container: InputContainer, stream: VideoStream) -> float:

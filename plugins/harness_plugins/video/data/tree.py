@@ -16,7 +16,10 @@ VIDEO_SUFFIXES = (
 )
 UNREAD_SUFFIXES = (".3g2", ".asf", ".divx", ".dv", ".f4v", ".m2v", ".mxf", ".ogv", ".rm", ".rmvb", ".vob", ".y4m")
 """Videos that are pointed out, but not used."""
-LITTER = frozenset({"__macosx", "$recycle.bin", "#recycle", "@eadir", "system volume information", "lost+found"})
+LITTER = frozenset(
+    {"__macosx", "$recycle.bin", "#recycle", "@eadir", "system volume information", "lost+found"}
+    | {"thumbs.db", "desktop.ini"}
+)
 
 
 def is_video(path: str) -> bool:
@@ -43,15 +46,16 @@ class Tree:
     Paths are strings relative to `root`, since `Path` objects are slow for a folder of 100,000 files.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, suffixes: tuple[str, ...] = VIDEO_SUFFIXES) -> None:
         if not root.exists():
             raise mistake(root, None, "does not exist; name a folder of videos")
         if not root.is_dir():
             raise mistake(root, None, "is a file; name the folder of videos here, and a table in `data.table`")
-        self.root = root
+        self.root, self.suffixes = root, suffixes
         folders = list(_walk(str(root), "", frozenset()))
         self.files = sorted(prefix + name for _, prefix, names in folders for name in names)
-        self.videos = [file for file in self.files if is_video(file)]
+        self.videos = [file for file in self.files if file.lower().endswith(suffixes)]
+        """The files that can be samples. A still image counts as a video of one frame."""
         self._known = set(self.files)
         top = folders[0][0]
         self._prefixes: dict[str, str] = {}

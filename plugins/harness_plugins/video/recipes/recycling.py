@@ -4,6 +4,7 @@ The method is Stable Video Infinity's (arXiv 2510.09212), in the block-causal fo
 Tensors here are split into blocks: [B, blocks, C, frames, H, W].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -60,9 +61,25 @@ def error_blocks(shape: tuple[int, ...], positions: int, samples: int | None, pr
     )
 
 
+def fitted(errors: Tensor, shape: Sequence[int]) -> Tensor:
+    """`errors` with their last axes cropped to `shape`, or continued by their mirror images.
+
+    An error is added to another clip than the one it came from, so only its size and its grain matter. Both survive
+    this, whereas interpolation would smooth them.
+    """
+    for axis, size in enumerate(shape, start=-len(shape)):
+        if (have := errors.shape[axis]) != size:
+            place = torch.arange(size, device=errors.device) % (2 * have)
+            errors = errors.index_select(axis, torch.minimum(place, 2 * have - 1 - place))
+    return errors
+
+
 @dataclass(frozen=True)
 class Recycler:
-    """Connects `Objective` to the gather buffer: `inject` adds stored errors, and `collect` stores the new ones."""
+    """Connects `Objective` to the gather buffer: `inject` adds stored errors, and `collect` stores the new ones.
+
+    The store's blocks have one shape. Errors of clips from other buckets are `fitted` to it, and draws to the clips.
+    """
 
     settings: Recycling
     store: Store
@@ -71,9 +88,11 @@ class Recycler:
         settings, dirty = self.settings, ~chance.happens("clean", self.settings.clean)
 
         def add(buffer: str, blocks: Tensor, use: str, share: float, timesteps: Tensor | None) -> Tensor:
-            return self.store.inject(
+            stored = self.store.blocks.shape
+            fits = blocks.shape[2:] == stored
+            drawn = self.store.inject(
                 buffer,
-                blocks,
+                blocks if fits else blocks.new_zeros(*blocks.shape[:2], *stored),
                 timesteps=timesteps,
                 places=chance.places[:, None],
                 positions=torch.tensor(chance.positions),
@@ -81,6 +100,7 @@ class Recycler:
                 jitter=settings.jitter,
                 key=use,
             )
+            return drawn if fits else blocks + fitted(drawn, blocks.shape[2:])
 
         return Corrupted(
             add("latent", latents, "context", settings.context, None),
@@ -98,8 +118,9 @@ class Recycler:
         if settings.latent_error == "total":
             latent += (1 - levels) * injected
         wanted = ~chance.happens("clean", settings.clean) | chance.happens("store", settings.store_clean)
+        errors = {"latent": latent, "noise": (1 - levels) * miss}
         self.store.add(
-            {"latent": latent, "noise": (1 - levels) * miss},
+            {name: fitted(each, self.store.blocks.shape) for name, each in errors.items()},
             timesteps=chance.timesteps,
             places=chance.places[:, None],
             positions=positions,

@@ -1,28 +1,62 @@
 """Captions to the embeddings that Wan attends to."""
 
+import html
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import ftfy
 import torch
 from torch import Tensor
 
+logger = logging.getLogger(__name__)
+
 TOKENS = 512
 """Wan was trained on this many, padded with zeros that it does attend to."""
+
+_cut: set[int] = set()
+"""Hashes of the captions that this process has had to cut."""
+
+
+def clean(caption: str) -> str:
+    """The caption as Wan's text encoder saw its like in training.
+
+    diffusers has the same steps, but leaves out ftfy where that happens not to be installed.
+    """
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(caption))).split())
+
+
+def depends_on_ftfy(caption: str) -> bool:
+    """Whether the first release, which ran without ftfy, embedded another text for this caption."""
+    is_plain = caption.isascii() and caption.isprintable() and "&" not in caption  # which spares most ftfy's time
+    return not is_plain and clean(caption) != " ".join(html.unescape(html.unescape(caption)).split())
 
 
 @torch.no_grad()
 def embed(tokenizer: Any, encoder: Any, captions: Iterable[str], device: torch.device) -> dict[str, Tensor]:
     """Each caption's embedding [its tokens, text_dim], from exactly one call of `encoder`, which may be sharded."""
-    from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-
     distinct = sorted(set(captions))
-    cleaned = [prompt_clean(caption) for caption in distinct]
+    cleaned = [clean(caption) for caption in distinct]
     # Padded to one length, so that the rounding does not depend on a caption's neighbours in the batch.
     tokens = tokenizer(cleaned, padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt")
     with torch.autocast(device.type, enabled=False):
         hidden = encoder(tokens.input_ids.to(device), tokens.attention_mask.to(device)).last_hidden_state
     lengths = tokens.attention_mask.sum(dim=1).tolist()
+    for caption, length in zip(cleaned, lengths, strict=True):
+        if length == TOKENS:
+            _warn_if_cut(tokenizer, caption)
     return {caption: each[:length] for caption, each, length in zip(distinct, hidden, lengths, strict=True)}
+
+
+def _warn_if_cut(tokenizer: Any, caption: str) -> None:
+    """Name the first three such captions, and after that the 10th, the 100th and so on, with their number."""
+    length = len(tokenizer([caption], verbose=False).input_ids[0])
+    if length <= TOKENS or hash(caption) in _cut:
+        return
+    _cut.add(hash(caption))
+    if len(_cut) <= 3 or str(len(_cut)).rstrip("0") == "1":
+        message = "A caption of %d tokens is cut to the %d that Wan reads (%d so far on this rank); shorten it: %r..."
+        logger.warning(message, length, TOKENS, len(_cut), caption[:60])
 
 
 class Texts:
