@@ -1,4 +1,4 @@
-"""A block-causal video diffusion model, trained on its own recycled errors.
+"""Wan video models: fine-tuned as they are, or made block-causal, and trained on their own recycled errors.
 
 Frames and latents are [B, C, T, H, W] throughout, and pixels lie in -1..1.
 """
@@ -9,6 +9,7 @@ from harness_plugins.video.data import VideoData
 from harness_plugins.video.demo.autoencoder import FrameAutoencoder
 from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.demo.study import DriftStudy
+from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.moved import keep_old_paths
 from harness_plugins.video.plugin import Video
@@ -24,6 +25,7 @@ __all__ = [
     "Video",
     "VideoData",
     "VideoDiffusion",
+    "VideoFinetune",
 ]
 
 keep_old_paths(__name__)

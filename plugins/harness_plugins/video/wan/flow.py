@@ -24,6 +24,10 @@ class Flow:
         even = (timesteps.float() + 1) / TIMESTEPS
         return self.shift * even / (1 + (self.shift - 1) * even)
 
+    def first_at(self, level: float) -> int:
+        """The first timestep whose noise level is at least `level`."""
+        return int((self.levels(torch.arange(TIMESTEPS)) < level).sum())
+
     def weights(self, timesteps: Tensor) -> Tensor:
         """The loss weights of `timesteps`. Their mean over all timesteps is 1."""
         if self.weighting == "uniform":

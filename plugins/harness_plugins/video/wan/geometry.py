@@ -29,12 +29,11 @@ class Geometry:
         else:
             channels, stride, time_stride = vae["latent_channels"], 2 ** (len(vae["block_out_channels"]) - 1), 1
         takes, gives = transformer["in_channels"], transformer["out_channels"] or transformer["in_channels"]
-        if takes != channels or gives != channels or transformer["image_dim"] is not None:
-            images = "" if transformer["image_dim"] is None else " and wants image embeddings"
+        # I2V also takes the latents of the given frames, and a mask with a channel for each frame of a latent one.
+        if takes not in (channels, 2 * channels + time_stride) or gives != channels:
             raise harness.PipelineError(
-                f"the VAE has {channels} latent channels, but the transformer takes {takes}, gives {gives}"
-                f"{images}; "
-                "use a T2V or TI2V model with its own VAE",
+                f"the VAE has {channels} latent channels, but the transformer takes {takes}, gives {gives}; "
+                "use a T2V, I2V or TI2V model with its own VAE",
                 key="model.transformer",
             )
         frames, rows, columns = transformer["patch_size"]
@@ -76,10 +75,13 @@ class Geometry:
             )
 
     def check_given(self, frames: int) -> None:
+        self.check_frames(frames, "model.rollout.given")
+
+    def check_frames(self, frames: int, key: str) -> None:
         if frames and (frames - 1) % self.time_stride:
             nearest = " or ".join(_nearest(frames, self.time_stride, 1))
             message = f"{frames} frames do not fill whole latent frames; use {nearest}"
-            raise harness.PipelineError(message, key="model.rollout.given")
+            raise harness.PipelineError(message, key=key)
 
     def check_heads(self, sp: int) -> None:
         if self.heads % sp:

@@ -1,7 +1,7 @@
 """Networks that are built without their weights, which the core then fills from the files, each rank its own part."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,11 +17,16 @@ Values = dict[tuple[nn.Module, str], Tensor]
 def values_for(network: nn.Module, folder: Path) -> Values:
     """The weights in a model's folder, mapped and not yet read. Raises `OSError` unless they are all there."""
     stored: dict[str, Tensor] = {}
-    for file in _files(folder):
+    for file in files_in(folder):
         try:
             stored |= safetensors.torch.load_file(file)
         except SafetensorError as error:
             raise OSError(f"{file.name} is damaged ({error})") from error
+    return by_layer(network, stored)
+
+
+def by_layer(network: nn.Module, stored: Mapping[str, Tensor]) -> Values:
+    """The values for `network` in a state dict. Raises `OSError` unless they are all there."""
     named = dict(network.named_parameters(remove_duplicate=False))
     found = {named[name]: value for name, value in stored.items() if name in named}  # tied ones are stored once
     if missing := [name for name, each in named.items() if each not in found]:
@@ -34,10 +39,10 @@ def values_for(network: nn.Module, folder: Path) -> Values:
 
 
 def has_safetensors(folder: Path) -> bool:
-    return bool(_files(folder))
+    return bool(files_in(folder))
 
 
-def _files(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
     for stem in ("diffusion_pytorch_model", "model"):
         index, single = folder / f"{stem}.safetensors.index.json", folder / f"{stem}.safetensors"
         if index.is_file():

@@ -7,22 +7,33 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan
 from diffusers.models.transformers.transformer_wan import WanTransformer3DModel
 from huggingface_hub.errors import HFValidationError
+from PIL import Image
 
 import harness
 from harness_plugins.video.data.contents import digests
 from harness_plugins.video.wan import hub, mapped
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.longlive import load_longlive
+from harness_plugins.video.wan.variant import HIGH, LOW, Variant
 
 Config = dict[str, Any]
+
+_ENCODERS = ("vae", "text_encoder", "tokenizer", "image_encoder", "image_processor")
+_CONFIG_FILES = {
+    "tokenizer": "tokenizer_config.json",
+    "image_processor": "preprocessor_config.json",
+    "scheduler": "scheduler_config.json",
+}
 
 
 @dataclass(frozen=True)
@@ -42,20 +53,40 @@ class Sources:
         vae = self._config("vae", download)
         return Geometry.of(transformer, _complete(_vae_class(vae), vae, "model.vae"))
 
-    def load_transformer(self, longlive: Path | None = None) -> WanTransformer3DModel:
+    def variant(self, *, download: bool = True) -> Variant:
+        """Reads configs only, as `geometry` does."""
+        index = self._optional_json("model_index.json", download)
+        if self.transformer is not None:
+            # A model that trains from scratch can learn to take frames, and has no second expert.
+            return Variant.of({"expand_timesteps": True}, self.transformer, has_second=False)
+        transformer = self._optional_json(_config_file(HIGH), download)
+        return Variant.of(index, transformer, has_second=self._lists(_config_file(LOW), download))
+
+    def shapes(self, part: str = HIGH) -> dict[str, torch.Size]:
+        """Those of a transformer's parameters."""
+        with torch.device("meta"):
+            model: Any = WanTransformer3DModel.from_config(self._config(part))
+        return {name: each.shape for name, each in model.named_parameters()}
+
+    def load_transformer(self, longlive: Path | None = None, *, part: str = HIGH) -> WanTransformer3DModel:
         if longlive is not None:
-            return load_longlive(longlive, self._config("transformer"))
-        model: WanTransformer3DModel = self._load(WanTransformer3DModel, "transformer", self.transformer)
+            return load_longlive(longlive, self._config(part))
+        model: WanTransformer3DModel = self._load(WanTransformer3DModel, part, self.transformer)
         return model.train()
 
-    def map_transformer(self) -> tuple[WanTransformer3DModel, mapped.Values]:
+    def map_transformer(self, part: str = HIGH) -> tuple[WanTransformer3DModel, mapped.Values]:
         """The transformer on `meta`, and its weights. One that is not in safetensors files is loaded instead."""
         if self.transformer is None:
-            with self._reading("transformer"):
-                if mapped.has_safetensors(folder := self._folder("transformer")):
-                    model = self._empty_transformer()
+            with self._reading(part):
+                if mapped.has_safetensors(folder := self._folder(part)):
+                    model = self.empty_transformer(part)
                     return model, mapped.values_for(model, folder)
-        return self.load_transformer(), {}
+        return self.load_transformer(part=part), {}
+
+    def transformer_weights(self, part: str) -> dict[str, torch.Tensor]:
+        """A transformer's state dict, mapped from its files where that is possible."""
+        model, values = self.map_transformer(part)
+        return dict(model.state_dict()) | mapped.by_name(model, values)
 
     def map_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any, mapped.Values]:
         """The tokenizer, and the encoder as `map_transformer` gives the transformer."""
@@ -66,11 +97,12 @@ class Sources:
             values = mapped.values_for(encoder, folder)
         return self._load_tokenizer(), encoder, values
 
-    def _empty_transformer(self) -> Any:
+    def empty_transformer(self, part: str = HIGH) -> Any:
+        """Its parameters are on `meta`."""
         from accelerate import init_empty_weights
 
         with init_empty_weights():  # it draws from the global generator just as `from_pretrained` does
-            model: Any = WanTransformer3DModel.from_config(self._config("transformer"))
+            model: Any = WanTransformer3DModel.from_config(self._config(part))
         return model.float()
 
     def _empty_text_encoder(self, dtype: torch.dtype) -> Any:
@@ -92,6 +124,21 @@ class Sources:
             encoder = UMT5EncoderModel.from_pretrained(self._folder("text_encoder"), dtype=dtype)
         return self._load_tokenizer(), encoder.requires_grad_(False).eval()
 
+    def load_image_encoder(self) -> tuple[Any, Any]:
+        """For Wan 2.1 I2V: a function from frames [B, 3, H, W] to what CLIP takes, and the frozen CLIP encoder."""
+        from transformers import CLIPImageProcessor, CLIPVisionModel
+
+        with self._reading("image_processor"):
+            processor = CLIPImageProcessor.from_pretrained(self._folder("image_processor"))
+        with self._reading("image_encoder"):
+            encoder = CLIPVisionModel.from_pretrained(self._folder("image_encoder"), dtype=torch.float32)
+        return partial(_prepare_images, processor), encoder.requires_grad_(False).eval()
+
+    def load_scheduler(self) -> Any:
+        """The scheduler that the stock pipeline samples with."""
+        config = self._config("scheduler")
+        return getattr(diffusers, config["_class_name"]).from_config(config)
+
     def _load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
@@ -104,14 +151,14 @@ class Sources:
             self._config("vae" if self.vae is None else "text_encoder")
 
     def fingerprint(self, vae: torch.nn.Module | None, *, by_times: bool = False) -> str:
-        """Changes with the VAE and the text encoder. `vae` is read only if its weights are not `pretrained`'s.
+        """Changes with the VAE and the other encoders. `vae` is read only if its weights are not `pretrained`'s.
 
         `by_times` gives that of the first release, which knew files by their sizes and times.
         """
         digest = hashlib.sha256(repr(self.vae).encode())
         root = None if self.pretrained is None else self._local_folder()
         if root is not None:
-            files = [file for part in ("vae", "text_encoder", "tokenizer") for file in sorted((root / part).glob("*"))]
+            files = [file for part in _ENCODERS for file in sorted((root / part).glob("*"))]
             if by_times:
                 facts: list[object] = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
             else:
@@ -130,17 +177,38 @@ class Sources:
             return given
         if not download and self._is_missing_folder():
             raise LookupError(self.pretrained)
-        file = f"{part}/config.json"
         with self._reading(part):
-            if download or self._local_folder():
-                root = self._root(file)
-            else:
-                try:
-                    root = hub.cached(str(self.pretrained), file)
-                except (OSError, HFValidationError) as error:
-                    raise LookupError(self.pretrained) from error
-            config: Config = json.loads((root / file).read_bytes())
+            return self._json(_config_file(part), download)
+
+    def _json(self, file: str, download: bool) -> Config:
+        if download or self._local_folder():
+            root = self._root(file)
+        else:
+            try:
+                root = hub.cached(str(self.pretrained), file)
+            except (OSError, HFValidationError) as error:
+                raise LookupError(self.pretrained) from error
+        config: Config = json.loads((root / file).read_bytes())
         return config
+
+    def _optional_json(self, file: str, download: bool) -> Config:
+        """Empty for a file that is not there: a folder, or the hub's cache, may hold just the parts that were used."""
+        if self.pretrained is None:
+            return {}
+        with self._reading(file):
+            try:
+                return self._json(file, download)
+            except OSError:
+                return {}
+
+    def _lists(self, file: str, download: bool) -> bool:
+        """Whether the pipeline is known to have `file`, which need not have been downloaded."""
+        if self.pretrained is None:
+            return False
+        if (folder := self._local_folder()) is not None:
+            return (folder / file).is_file()
+        with self._reading(HIGH):
+            return download and file in (hub.resolve(self.pretrained, _config_file(HIGH)).files or ())
 
     def _load(self, cls: Any, part: str, config: Config | None) -> Any:
         if config is not None:
@@ -158,7 +226,7 @@ class Sources:
 
     def _folder(self, part: str) -> Path:
         """The folder of `part`, with all of its files."""
-        file = f"{part}/{'tokenizer_config' if part == 'tokenizer' else 'config'}.json"
+        file = _config_file(part)
         if not self._local_folder():
             hub.resolve(str(self.pretrained), file).fetch_folder(part)
         folder = self._root(file) / part
@@ -186,6 +254,16 @@ class Sources:
                 "repository or a folder in diffusers' layout, with transformer/, vae/, text_encoder/ and tokenizer/",
                 key="model.pretrained",
             ) from error
+
+
+def _prepare_images(processor: Any, frames: torch.Tensor) -> Any:
+    """The stock pipeline hands the processor pictures of bytes, which it rounds again after scaling them."""
+    pictures = frames.add(1).mul(127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
+    return processor(images=[Image.fromarray(each) for each in pictures], return_tensors="pt")["pixel_values"]
+
+
+def _config_file(part: str) -> str:
+    return f"{part}/{_CONFIG_FILES.get(part, 'config.json')}"
 
 
 def _vae_class(config: Config) -> Any:

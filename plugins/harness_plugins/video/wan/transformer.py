@@ -6,7 +6,7 @@ takes. The two attention processors put the frames back together.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor, WanTransformer3DModel
@@ -17,21 +17,23 @@ from harness_plugins.video.wan.attention import Attend, Attention
 from harness_plugins.video.wan.rotary import Rotary
 
 
-class CausalWanTransformer(WanTransformer3DModel):
-    """The network that `Objective` trains and `Sampler` rolls out.
+class WanNetwork(WanTransformer3DModel):
+    """The base of the networks that recipes train. It has the stock model's config and weights.
 
-    It has the stock model's config and weights. Build it with `adopt`.
+    Build one with `adopt`. A subclass brings the `forward`.
     """
 
+    cross_attention: ClassVar[Callable[[], Any]] = WanAttnProcessor
+
     @classmethod
-    def adopt(cls, stock: WanTransformer3DModel) -> "CausalWanTransformer":
+    def adopt(cls, stock: WanTransformer3DModel) -> Self:
         """Turn `stock` into this class, in place, so that all of diffusers' ways to load a model work unchanged."""
         stock.__class__ = cls
         assert isinstance(stock, cls)
         del stock.rope  # `Rotary` takes its place, and DDP would broadcast its tables on every step
         for layer in stock.modules():
             if isinstance(layer, WanAttention):
-                processor: Any = _CrossAttention() if layer.is_cross_attention else _SelfAttention()
+                processor: Any = cls.cross_attention() if layer.is_cross_attention else _SelfAttention()
                 layer.set_processor(processor)
         return stock
 
@@ -47,6 +49,34 @@ class CausalWanTransformer(WanTransformer3DModel):
         self.requires_grad_(False)
         self.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets)))
 
+    def narrow_frozen_layers(self) -> None:
+        """Hold the blocks' frozen linear layers in bfloat16, to which autocast would round them in any case."""
+        for layer in self.blocks.modules():
+            if isinstance(layer, torch.nn.Linear) and not layer.weight.requires_grad:
+                layer.bfloat16()
+
+    def run_block(self, block: torch.nn.Module, hidden: Tensor, text: Tensor, time: Tensor, attend: Attend) -> Any:
+        # A block hands its last argument, `rotary_emb`, to the processor without looking at it.
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            return torch.utils.checkpoint.checkpoint(block, hidden, text, time, attend, use_reentrant=False)
+        return block(hidden, text, time, attend)
+
+
+class _CrossAttention:
+    """A diffusers attention processor that runs the stock one on each run of frames that shares a caption."""
+
+    def __init__(self) -> None:
+        self._stock = WanAttnProcessor()
+
+    def __call__(self, attn: WanAttention, hidden: Tensor, text: Tensor, mask: None, rotary: None) -> Tensor:
+        return self._stock(attn, hidden.reshape(len(text), -1, hidden.shape[-1]), text).reshape(hidden.shape)
+
+
+class CausalWanTransformer(WanNetwork):
+    """The network that `Objective` trains and `Sampler` rolls out."""
+
+    cross_attention = _CrossAttention
+
     def forward(self, latents: Tensor, timesteps: Tensor, text: Tensor, attention: Attention) -> Tensor:
         """Predict the velocity of `latents` [B, C, T, H, W] at `timesteps` [B, T].
 
@@ -61,13 +91,8 @@ class CausalWanTransformer(WanTransformer3DModel):
         rotary = Rotary(self.config["attention_head_dim"], rows, columns, latents.device)
 
         for layer, block in enumerate(self.blocks):
-            # A block hands its last argument, `rotary_emb`, to the processor without looking at it.
             attend = partial(_by_frames, attention.for_layer(layer, rotary, frames), batch)
-            arguments = (hidden, text, modulation, attend)
-            if self.gradient_checkpointing and torch.is_grad_enabled():
-                hidden = torch.utils.checkpoint.checkpoint(block, *arguments, use_reentrant=False)
-            else:
-                hidden = block(*arguments)
+            hidden = self.run_block(block, hidden, text, modulation, attend)
 
         shift, scale = (self.scale_shift_table + time.unsqueeze(1)).chunk(2, dim=1)
         hidden = self.proj_out((self.norm_out(hidden.float()) * (1 + scale) + shift).type_as(hidden))
@@ -91,13 +116,3 @@ class _SelfAttention:
         # CUDA's autocast leaves a norm's result in fp32, which would double the exchange and the cache.
         attended = attend(*(x.type_as(value).unflatten(2, (attn.heads, -1)) for x in projections))
         return attn.to_out[0](attended.flatten(2))
-
-
-class _CrossAttention:
-    """A diffusers attention processor that runs the stock one on each run of frames that shares a caption."""
-
-    def __init__(self) -> None:
-        self._stock = WanAttnProcessor()
-
-    def __call__(self, attn: WanAttention, hidden: Tensor, text: Tensor, mask: None, rotary: None) -> Tensor:
-        return self._stock(attn, hidden.reshape(len(text), -1, hidden.shape[-1]), text).reshape(hidden.shape)
