@@ -9,6 +9,8 @@ from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.rollout.base import RollsOut
+from harness_plugins.video.rollout.previews import fixed_prompts
 from harness_plugins.video.rollout.prompts import PromptData
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
@@ -51,8 +53,10 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
             return prompts.fingerprint()
-        if builds(stage.data, LatentCache):
-            _check_cache(stage.data.build(), module)
+    if builds(stage.model, RollsOut) and stage.action in ("fit", "validate"):
+        fixed_prompts(
+            stage.model.build().rollout, stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
+        )
     videos, key = videos_section(stage)
     if builds(videos, OrbitData):
         root = videos.build().root.expanduser().resolve()
@@ -68,14 +72,6 @@ def _check_prompts(data: PromptData, given: int) -> None:
     if given != frames:
         message = f"{data.source} holds {'images' if frames else 'prompts alone'}; set this to {frames}"
         raise harness.PipelineError(message, key="model.rollout.given")
-
-
-def _check_cache(cache: LatentCache, module: VideoDiffusion) -> None:
-    rollout = module.rollout
-    guided = cache.validates() and rollout.previews and rollout.guidance != 1
-    if guided and rollout.negative_prompt not in ("", *cache.prompts):
-        message = "previews need the negative prompt's embedding; list it here, in the stage that fills the cache too"
-        raise harness.PipelineError(message, key="data.prompts")
 
 
 def videos_section(stage: harness.Stage) -> tuple[harness.Target | None, str]:

@@ -162,7 +162,7 @@ class VideoFinetune(Recipe):
     def _samples(self) -> bool:
         if not self.in_a_stage:
             return False
-        return self.trainer.state.fn == "predict" or (self.rollout.previews > 0 and self.vae is not None)
+        return self.trainer.state.fn == "predict" or self.has_previews
 
     def losses(self, batch: Mapping[str, Any], generator: Generators, *, training: bool) -> Tensor:
         context = harness.context(self.trainer)

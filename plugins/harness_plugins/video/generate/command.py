@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import harness
-from harness_plugins.video.generate.request import NAME, Generation, frames_to_give
+from harness_plugins.video.generate.request import NAME, Generation
 from harness_plugins.video.generate.source import Source, as_text, find_source
 
 STAGE = "generate"
@@ -61,8 +61,7 @@ def _check_files(output: Path, overwrite: bool, image: Path | None, clip: Path |
 def _pipeline(source: Source, prompt: str, image: Path | None, clip: Path | None) -> dict[str, Any]:
     data = {"_target_": "harness_plugins.video.generate.request.Request", "prompt": prompt, **source.size}
     data |= {name: str(path.expanduser()) for name, path in (("image", image), ("clip", clip)) if path is not None}
-    rollout = source.rollout | {"compare": False}
-    rollout["given"] = int(image is not None) if clip is None else frames_to_give(clip.expanduser(), rollout)
+    rollout = source.rollout | {"given": int(bool(image or clip)), "compare": False}
     return {
         "name": STAGE,
         "plugins": {"video": {}, **source.plugins},

@@ -1,9 +1,10 @@
 """The parts of the stage that `harness generate` runs: its one sample, its checks and its progress bar."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,11 @@ from harness_plugins.video.data.container import UnreadableVideo
 from harness_plugins.video.data.dataset import from_bytes
 from harness_plugins.video.data.decode import decode
 from harness_plugins.video.data.picture import Crop
-from harness_plugins.video.data.timeline import probe
+from harness_plugins.video.data.timeline import Timeline, probe
+from harness_plugins.video.finetune import VideoFinetune
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.base import RollsOut
-from harness_plugins.video.rollout.previews import SHOT_FRAMES
+from harness_plugins.video.rollout.previews import even_shots
 from harness_plugins.video.rollout.prompts import prompt_item
 from harness_plugins.video.rollout.sampler import Rollout
 from harness_plugins.video.wan.geometry import Geometry
@@ -32,7 +35,8 @@ logger = logging.getLogger(__name__)
 
 NAME = "video"
 """The sample's name, on which its noise depends. It is always the same, so that a seed means one noise."""
-_WAN_TIME_STRIDE = 4
+WAN_5B_STRIDE = 16
+"""Tells Wan 2.2 TI2V, which was trained at another size and frame rate, from the other models."""
 
 
 class Request(LightningDataModule):
@@ -41,10 +45,11 @@ class Request(LightningDataModule):
     Args:
         prompt: What the video shows. ` | ` separates its shots.
         image: The first frame.
-        clip: A video whose last `model.rollout.given` frames start this one.
+        clip: A video whose last frames start this one.
+        clip_frames: How many of them.
         height: The size of the video; by default the one that Wan was trained on.
         width: See `height`.
-        shot_frames: As in `PromptData`.
+        shot_frames: As in `PromptData`; by default the shots share the length evenly.
     """
 
     def __init__(
@@ -52,18 +57,43 @@ class Request(LightningDataModule):
         prompt: str,
         image: Path | None = None,
         clip: Path | None = None,
+        clip_frames: PositiveInt | None = None,
         height: PositiveInt | None = None,
         width: PositiveInt | None = None,
-        shot_frames: PositiveInt | tuple[PositiveInt, ...] = SHOT_FRAMES,
+        shot_frames: PositiveInt | Sequence[PositiveInt] | None = None,
     ) -> None:
         super().__init__()
-        self.prompt, self.image, self.clip = prompt, image, clip
+        self.prompt, self.image, self.clip, self.clip_frames = prompt, image, clip, clip_frames
         self.height, self.width, self.shot_frames = height, width, shot_frames
 
+    def settings(self, module: RollsOut) -> Rollout:
+        """The module's own, with as many given frames as this request starts from."""
+        settings = module.rollout
+        if settings.given != int(self.image is not None or self.clip is not None):
+            message = "--image and --clip set this; for the number of a clip's frames, use `data.clip_frames`"
+            raise harness.PipelineError(message, key="model.rollout.given")
+        if self.clip is not None:
+            settings = replace(settings, given=self._frames_to_give(self.clip, module))
+        if settings.frames <= settings.given:
+            message = f"the length includes the {settings.given} given frames, so none would be made; raise it"
+            raise harness.PipelineError(message, key="model.rollout.frames")
+        return settings
+
+    def _frames_to_give(self, clip: Path, module: RollsOut) -> int:
+        length = _timeline(clip).length(module.rollout.fps)
+        if self.clip_frames is not None:
+            if self.clip_frames > length:
+                message = f"{clip} has only {length} frames at {module.rollout.fps} fps; lower this"
+                raise harness.PipelineError(message, key="data.clip_frames")
+            module.geometry.check_frames(self.clip_frames, "data.clip_frames")
+            return self.clip_frames
+        # A bidirectional model has learnt to go on from so many frames, and a causal one from any number.
+        wanted = module.motion_frames if isinstance(module, VideoFinetune) else (module.rollout.frames + 1) // 2
+        frames = min(wanted, length)
+        return frames - (frames - 1) % module.geometry.time_stride
+
     def item(self, geometry: Geometry, settings: Rollout) -> VideoItem:
-        """Reads the image or the clip, and refuses what does not fit the model or the settings."""
-        height, width = (704, 1280) if geometry.stride == 16 else (480, 832)
-        height, width = self.height or height, self.width or width
+        height, width = self._size(geometry)
         geometry.check_picture(height, width)
         if self.clip is not None:
             video = _last_frames(self.clip, settings, Crop(height, width))
@@ -71,31 +101,32 @@ class Request(LightningDataModule):
             video = read_image(self.image, height, width)
         else:
             video = torch.zeros(3, 0, height, width)
-        if settings.given != video.shape[1] or (self.clip is not None and not settings.given):
-            message = (
-                f"{settings.given} does not fit the {video.shape[1]} frames that there are to start from; leave it out"
-            )
-            raise harness.PipelineError(message, key="model.rollout.given")
-        if settings.frames <= settings.given:
-            message = f"the length includes the {settings.given} given frames, so none would be made; raise it"
-            raise harness.PipelineError(message, key="model.rollout.frames")
-        return prompt_item(NAME, self.prompt, video, self.shot_frames)
+        return prompt_item(NAME, self.prompt, video, self.shot_frames or even_shots(self.prompt, settings.frames))
+
+    def _size(self, geometry: Geometry) -> tuple[int, int]:
+        height, width = (704, 1280) if geometry.stride == WAN_5B_STRIDE else (480, 832)
+        start = self.clip or self.image
+        if start is None or self.height or self.width:
+            return self.height or height, self.width or width
+        # The same area in the shape of the start, so that a portrait is not cropped to a strip.
+        aspect = _timeline(start).aspect
+        exact = math.sqrt(height * width / aspect), math.sqrt(height * width * aspect)
+        steps = [geometry.stride * patch for patch in geometry.patch]
+        height, width = (max(1, round(side / step)) * step for side, step in zip(exact, steps, strict=True))
+        return height, width
 
     def predict_dataloader(self) -> DataLoader[VideoItem]:
         assert self.trainer is not None
         module = self.trainer.lightning_module
         assert isinstance(module, RollsOut)
+        module.rollout = self.settings(module)
         items: Any = [self.item(module.geometry, module.rollout)]
         return DataLoader(items, collate_fn=collate)
 
 
-def frames_to_give(clip: Path, rollout: Mapping[str, Any]) -> int:
-    """All of `clip` or half of the video, whichever is less, in whole latent frames of any of our VAEs."""
-    stated = {name: value for name, value in rollout.items() if name in ("frames", "fps") and isinstance(value, int)}
-    settings = Rollout(**stated)  # type: ignore[arg-type]
+def _timeline(file: Path) -> Timeline:
     with _reading():
-        frames = min(probe(str(clip)).length(settings.fps), (settings.frames + 1) // 2)
-    return frames - (frames - 1) % _WAN_TIME_STRIDE
+        return probe(str(file))
 
 
 def _last_frames(clip: Path, settings: Rollout, crop: Crop) -> Tensor:
@@ -103,7 +134,7 @@ def _last_frames(clip: Path, settings: Rollout, crop: Crop) -> Tensor:
     with _reading():
         timeline = probe(str(clip))
         length = timeline.length(settings.fps)
-        wanted = range(max(0, length - max(settings.given, 1)), length)
+        wanted = range(length - settings.given, length)
         times = [timeline.time(index, settings.fps) for index in wanted]
         pixels = np.stack(list(decode(str(clip), timeline, times, crop)))
     return from_bytes(torch.from_numpy(pixels).permute(3, 0, 1, 2))
@@ -114,28 +145,41 @@ def _reading() -> Iterator[None]:
     try:
         yield
     except UnreadableVideo as error:
-        raise harness.PipelineError(f"cannot read {error}; name a video that a player can show") from None
+        raise harness.PipelineError(f"cannot read {error}; name a file that a player can show") from None
 
 
-@dataclass(frozen=True)
 class Generation:
     """The plugin that checks the request before any weights load, and shows its progress."""
 
     @harness.hookimpl
     def harness_check_inputs(self, stage: harness.Stage) -> None:
         module = stage.model.build()
-        if not isinstance(module, RollsOut):
+        if not isinstance(module, Recipe):
             message = f"a {type(module).__name__} makes no videos; name another source, or another --stage"
             raise harness.PipelineError(message, key="model")
         assert stage.data is not None
         request: Request = stage.data.build()
+        module.rollout = request.settings(module)
         request.item(module.geometry, module.rollout)
+        _check_start(module)
         if request.prompt.strip() and module.sources.pretrained is None:
             logger.warning("This model has no text encoder, so the prompt changes nothing.")
 
     @harness.hookimpl
     def harness_callbacks(self) -> list[Callback]:
         return [_Steps()]
+
+
+def _check_start(module: Recipe) -> None:
+    try:
+        module.check_model(module.variant, module.geometry)
+    except harness.PipelineError as error:
+        if error.problems[0].key != "model.rollout.given":
+            raise
+        # The recipe's remedy is to change a setting that this command sets itself.
+        reason = error.problems[0].message.partition("; ")[0]
+        remedy = "leave out --image or --clip, or change it" if module.rollout.given else "add --image or --clip"
+        raise harness.PipelineError(f"{reason}; {remedy}") from None
 
 
 class _Steps(Callback):

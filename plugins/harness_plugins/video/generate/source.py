@@ -13,6 +13,8 @@ from omegaconf import OmegaConf
 
 import harness
 from harness_plugins.video.export import model_section
+from harness_plugins.video.generate.request import WAN_5B_STRIDE
+from harness_plugins.video.wan.sources import Sources
 
 _PATHS = ("pretrained", "start_from", "longlive")
 """The arguments of a recipe that may name files."""
@@ -50,7 +52,9 @@ def find_source(name: str, stage: str | None, weights: str | None) -> Source:
         return Source(as_text(section))
     if (folder / "model_index.json").exists() or (not folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
         pretrained = str(folder) if folder.exists() else name
-        return Source({"_target_": "harness_plugins.video.VideoFinetune", "pretrained": as_text(pretrained)})
+        rollout = {"fps": 24} if Sources(pretrained).geometry().stride == WAN_5B_STRIDE else {}
+        recipe = "harness_plugins.video.VideoFinetune"
+        return Source({"_target_": recipe, "pretrained": as_text(pretrained), "rollout": rollout})
     raise harness.PipelineError(
         f"{name} is no run folder, no export with a recipe.json, and no Wan pipeline in diffusers' layout; name one "
         f"of these. For other weights, name the pipeline that they fit and add model.start_from={name}"

@@ -37,8 +37,6 @@ class Clips:
 
     def cuts(self, block_frames: int) -> list[list[int]]:
         """For each sample, the blocks that begin a new shot. So a cut moves to the nearest block boundary."""
-        blocks = range(self.shot.shape[1] // block_frames + 2)
-        by_sample = zip(*(self._shots_at(position, block_frames) for position in blocks), strict=True)
         return [
             [
                 position
@@ -46,8 +44,18 @@ class Clips:
                 # Where the prefix ends the caption changes too, but the shot goes on.
                 if shot != before and not (self.cut_prefix and captions[before] == self.cut_prefix + captions[shot])
             ]
-            for captions, shots in zip(self.captions, by_sample, strict=True)
+            for captions, shots in zip(self.captions, self._shots_by_block(block_frames), strict=True)
         ]
+
+    def lost_captions(self, block_frames: int) -> list[str]:
+        """Those of shots that are so short that no block takes them."""
+        samples = zip(self.captions, self.shot.tolist(), self._shots_by_block(block_frames), strict=True)
+        return [captions[shot] for captions, shots, used in samples for shot in sorted(set(shots) - set(used))]
+
+    def _shots_by_block(self, block_frames: int) -> list[tuple[int, ...]]:
+        """For each sample, the shot of each block up to one from which on nothing changes."""
+        blocks = range(self.shot.shape[1] // block_frames + 2)
+        return list(zip(*(self._shots_at(position, block_frames) for position in blocks), strict=True))
 
     def _shots_at(self, position: int, block_frames: int) -> list[int]:
         middle = min(position * block_frames + block_frames // 2, self.shot.shape[1] - 1)

@@ -1,5 +1,6 @@
 """What all recipes share of a rollout: from a batch to its files, in `predict` stages and in previews."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,8 @@ from harness_plugins.video.rollout.film import Film, Written
 from harness_plugins.video.rollout.sampler import Rollout
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.text import Texts, embed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,14 @@ class RollsOut(WithEncoders):
         """Load those of the VAE and the text encoder that this stage needs. Call it last in `configure_model`."""
         if self.in_a_stage and isinstance(self._data, LatentCache):
             # The cache holds latents and embeddings, so only previews need the VAE.
-            self.load_encoders(vae=self._previews_clips or bool(self._fixed_prompts), text=False)
+            self.load_encoders(vae=self.has_previews, text=False)
         else:
             self.load_encoders(vae=self.in_a_stage, text=self.in_a_stage)
+
+    @property
+    def has_previews(self) -> bool:
+        """Whether the validations of this stage, if it has any, roll anything out."""
+        return self._previews_clips or bool(self._fixed_prompts)
 
     def setup(self, stage: str) -> None:
         if stage in ("fit", "validate") and self._fixed_prompts:
@@ -125,7 +133,7 @@ class RollsOut(WithEncoders):
 
     @property
     def _previews_clips(self) -> bool:
-        return self.rollout.previews > 0 and self._data.validates()
+        return self.rollout.previews > 0 and (not isinstance(self._data, LatentCache) or self._data.validates())
 
     @cached_property
     def _fixed_prompts(self) -> list[VideoItem]:
@@ -198,6 +206,7 @@ class RollsOut(WithEncoders):
         for index in range(real if writes else 0):
             own_truth = None if truth is None else truth[index][:, batch["valid"][index]]
             films.append(Film(folder, batch["name"][index], settings, own_truth, batch["captions"][index]))
+            _warn_of_late_shots(batch, index, settings.frames)
         return Film.record(films, pieces, settings.frames)
 
     def _start(self, batch: Mapping[str, Any]) -> Start:
@@ -215,3 +224,12 @@ class RollsOut(WithEncoders):
 
         negative = clips.texts([settings.negative_prompt] * len(names)) if guided else None
         return Start(batch, clips, negative, noise, context.groups["sp"], self.on_denoising_step)
+
+
+def _warn_of_late_shots(batch: Mapping[str, Any], index: int, frames: int) -> None:
+    shots, has_frames = batch["shot"][index].tolist(), batch["valid"].shape[1]
+    if has_frames >= len(shots):  # A clip, of which a rollout may well cover only a part.
+        return
+    for shot in sorted(set(shots) - set(shots[:frames])):
+        message = "%s ends before its shot %r begins; raise `model.rollout.frames`, or shorten the shots before it."
+        logger.warning(message, batch["name"][index], batch["captions"][index][shot])

@@ -1,5 +1,6 @@
 """The fixed prompts that every validation rolls out, so that a run can be watched on the same videos."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from torch.utils.data import DataLoader
 import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData, VideoItem
-from harness_plugins.video.rollout.prompts import PromptData, prompt_item
+from harness_plugins.video.rollout.prompts import PromptData, prompt_item, split_shots
 from harness_plugins.video.rollout.sampler import Rollout
 
-SHOT_FRAMES = 81
-"""The length of a shot that states none."""
+
+def even_shots(text: str, frames: int) -> int:
+    """The length at which all shots of the prompt `text` fit into a video of `frames`."""
+    return math.ceil(frames / len(split_shots(text, 1)[0]))
 
 
 def videos_of(data: object) -> VideoData | None:
@@ -36,11 +39,11 @@ def fixed_prompts(settings: Rollout, data: object) -> list[VideoItem]:
         raise harness.PipelineError(message, key=f"model.rollout.{name}")
     no_frames = torch.zeros(3, 0, videos.height, videos.width)
     items = [
-        prompt_item(f"prompt-{number}", text, no_frames, SHOT_FRAMES)
+        prompt_item(f"prompt-{number}", text, no_frames, even_shots(text, settings.frames))
         for number, text in enumerate(settings.preview_prompts, start=1)
     ]
     if settings.preview_source is not None:
-        items += _read(PromptData(Path(settings.preview_source), videos.height, videos.width, SHOT_FRAMES))
+        items += _read(PromptData(Path(settings.preview_source), videos.height, videos.width))
     return items
 
 

@@ -203,13 +203,3 @@ def _image_name(path: str) -> str:
 
 def _slug(prompt: str) -> str:
     return "-".join(re.findall(r"\w+", prompt.lower()))[:40].rstrip("-")
-
-
-def prompt_item(name: str, text: str, video: torch.Tensor, shot_frames: int | Sequence[int]) -> VideoItem:
-    """A prompt that is in no file, after the frames of `video` [3, T, H, W]."""
-    assert isinstance(shot_frames, int)
-    shots = _Prompt(name, text, None).shots
-    shot = torch.arange(shot_frames * len(shots)) // shot_frames
-    return VideoItem(
-        video=video, valid=torch.ones(video.shape[1], dtype=torch.bool), shot=shot, captions=shots, name=name
-    )
