@@ -49,8 +49,8 @@ class Clips:
 
     def lost_captions(self, block_frames: int) -> list[str]:
         """Those of shots that are so short that no block takes them."""
-        samples = zip(self.captions, self.shot.tolist(), self._shots_by_block(block_frames), strict=True)
-        return [captions[shot] for captions, shots, used in samples for shot in sorted(set(shots) - set(used))]
+        samples = zip(self.captions, self._shots_by_block(block_frames), strict=True)
+        return [caption for captions, used in samples for shot, caption in enumerate(captions) if shot not in used]
 
     def _shots_by_block(self, block_frames: int) -> list[tuple[int, ...]]:
         """For each sample, the shot of each block up to one from which on nothing changes."""
