@@ -69,8 +69,10 @@ def export(
             return formats.write_ckpt(rebuilt | loaded.tensors, _rest(reader, path, pick), model, out)
         del loaded  # The model has its own copy by now.
         if submodule is not None:
-            return formats.write_submodule(model, formats.find_submodule(model, submodule), out)
-        written: Path | None = hooks.harness_export(module=model, folder=out)
+            written: Path | None = formats.write_submodule(model, formats.find_submodule(model, submodule), out)
+        else:
+            written = hooks.harness_export(module=model, folder=out)
+    tensor_file.give_usual_mode(out)
     return written or tensor_file.write_state(plain_keys(model.state_dict()), out)
 
 

@@ -1,6 +1,7 @@
 """Writing a safetensors file a few tensors at a time. The library's own writer needs all of them at once."""
 
 import json
+import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,16 @@ def creating(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise PipelineError(f"cannot write {path} ({error}); free some space, or name another place") from None
+
+
+def give_usual_mode(folder: Path) -> None:
+    """The safetensors library writes through a temporary file, which leaves its files readable by their owner alone."""
+    for path in list(folder.rglob(f"*{SUFFIX}")):
+        # A new file shows what the umask and the folder's default ACL give.
+        probe = path.with_name(f"{path.name}.partial")
+        probe.touch()
+        shutil.copymode(probe, path)
+        probe.unlink()
 
 
 def _append(file: BinaryIO, keys: Sequence[str], tensors: Mapping[str, Tensor]) -> None:

@@ -12,7 +12,7 @@ from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.pipeline import Weights
 from harness.training import empty, optimizers, tensors
-from harness.training.checkpoints import fetching, folder, frozen, reading, relocation, shards, sources
+from harness.training.checkpoints import adapted, fetching, folder, frozen, reading, relocation, shards, sources
 from harness.training.checkpoints.best import NoSuchPick, best_file
 from harness.training.checkpoints.sources import KEY, locate, trained_stages
 from harness.training.state import Samples
@@ -58,28 +58,35 @@ class Reader:
         submodule: str = "",
         only: Collection[str] | None = None,
         into: Mapping[str, Tensor] | None = None,
+        like: Collection[str] = (),
     ) -> Loaded:
         """The weights at a path that `locate` returned.
 
         With `submodule`, that is what lies under it, or everything if nothing does: the source is then that submodule
         itself. With `only`, it is just those of them. A checkpoint's tensors are written straight `into` these.
+        Layers that have adapters in the keys `like`, or in `only`, come under those keys.
         """
         path = self.ranks.broadcast_object(path, group_src=0)  # nodes may not yet see the same newest checkpoint
         state = self._open(path, pick)
         if pick == "best":
-            return self.read(self._best(path, state), "last", submodule, only)
+            return self.read(self._best(path, state), "last", submodule, only, like=like)
         weights = _pick(path, state, pick)
         left_out = {} if path.is_file() else state["harness"]["frozen"]
         has_submodule = any(key.startswith(_prefix(submodule)) for key in (*weights, *left_out))
         prefix = _prefix(submodule) if has_submodule else ""
-        loaded = Loaded(_strip(weights, prefix, only), _strip(left_out, prefix, only))
+        wanted = None if only is None else adapted.with_plain_keys(only)
+        loaded = Loaded(_strip(weights, prefix, wanted), _strip(left_out, prefix, wanted))
+        like = [*like, *(only or ())]
+        loaded = replace(loaded, tensors=adapted.renamed(loaded.tensors, like))
         if path.is_file():
             return loaded
         try:
             loaded = replace(loaded, tensors=fetching.fetch(path, loaded.tensors, self.ranks, into or {}))
         except fetching.Damaged as problem:
             raise _damaged(path, str(problem)) from None
-        return self._with_frozen(loaded, prefix, path, state["harness"]["weights_from"])
+        # Frozen weights are looked for under the keys that they had in that stage, so they are renamed only now.
+        loaded = self._with_frozen(loaded, prefix, path, state["harness"]["weights_from"])
+        return Loaded(adapted.renamed(loaded.tensors, like), adapted.renamed(loaded.left_out, like), loaded.origins)
 
     def apply(
         self,
@@ -109,7 +116,8 @@ class Reader:
                 known = _strip(only, prefix)
                 loaded = Loaded(self._recover([each.source], run_folder, each.pick, each.submodule, known), {})
             else:
-                loaded = self.read(path, each.pick, each.submodule, wanted, empty.targets(target))
+                keys = tensors.plain_keys(target.state_dict())
+                loaded = self.read(path, each.pick, each.submodule, wanted, empty.targets(target), like=keys)
             load_into(target, loaded, path, _strip(samples, prefix), partly=only is not None)
             # A sharded parameter can be sampled only in the source, and a tied one only in the module.
             in_source = {
@@ -241,8 +249,10 @@ def _check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bo
     theirs = loaded.tensors
     both = [key for key in own if isinstance(own[key], Tensor) and isinstance(theirs.get(key), Tensor)]
     both = [key for key in both if not nn.parameter.is_lazy(own[key])]
+    held = {*theirs, *loaded.left_out}
+    held |= adapted.new_adapters(own, held)
     faults = {
-        "it lacks": [key for key in own if strict and key not in theirs and key not in loaded.left_out],
+        "it lacks": [key for key in own if strict and key not in held],
         "the model lacks": [key for key in theirs if key not in own],
         "shapes differ for": [
             f"{key} ({list(theirs[key].shape)}, here {list(own[key].shape)})"

@@ -8,13 +8,13 @@ import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
-from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.prompts import PromptData
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
 
 
-def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry, sp: int) -> None:
+def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int) -> None:
     """Another data module's sizes are checked with its first batch."""
     geometry.check_heads(sp)
     geometry.check_given(module.rollout.given)
@@ -26,8 +26,8 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
     if isinstance(data, PromptData):
         return
     if stage.action != "predict":
-        geometry.check_clip(data.frames, module.block_frames, sp, f"{key}.frames")
-        geometry.check_clip(min(data.frames, data.eval_frames), module.block_frames, sp, f"{key}.eval_frames")
+        module.check_length(geometry, data.frames, sp, f"{key}.frames")
+        module.check_length(geometry, min(data.frames, data.eval_frames), sp, f"{key}.eval_frames")
     if module.rollout.given > data.eval_frames:
         message = f"clips have only {data.eval_frames} frames; lower this, or raise `{key}.eval_frames`"
         raise harness.PipelineError(message, key="model.rollout.given")
@@ -39,14 +39,11 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         sources.pin()
         if builds(stage.data, LatentCache):  # this reads many GB the first time, for which ranks would not wait
             sources.fingerprint(None)
-    if builds(stage.model, VideoDiffusion):
-        module: VideoDiffusion = stage.model.build()
+    if builds(stage.model, Recipe):
+        module: Recipe = stage.model.build()
+        module.check_model(module.variant, module.geometry)
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
         check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
-        if module.longlive is not None and not module.longlive.expanduser().is_file():
-            raise harness.PipelineError(
-                f"there is no {module.longlive}; name LongLive's model.pt", key="model.longlive"
-            )
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
@@ -70,7 +67,7 @@ def _check_prompts(data: PromptData, given: int) -> None:
         raise harness.PipelineError(message, key="model.rollout.given")
 
 
-def _check_cache(cache: LatentCache, module: VideoDiffusion) -> None:
+def _check_cache(cache: LatentCache, module: Recipe) -> None:
     rollout = module.rollout
     guided = cache.validates() and rollout.previews and rollout.guidance != 1
     if guided and rollout.negative_prompt not in ("", *cache.prompts):

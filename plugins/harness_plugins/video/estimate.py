@@ -16,12 +16,15 @@ from torch.utils.data import DataLoader
 import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
+from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.attention import Cached
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.sources import Sources
 from harness_plugins.video.wan.text import TOKENS
+from harness_plugins.video.wan.variant import HIGH
 
 _CLIPS = 2**16
 """Enough for full batches on any layout."""
@@ -36,20 +39,22 @@ def stand_in(dry_run: harness.DryRun) -> list[Callback]:
         module.sources = _FromConfigs(**vars(module.sources))
     if isinstance(data, VideoData | LatentCache) and _has_stock_loaders(data):
         _BlankClips(data).replace_loaders()
-    if not isinstance(module, VideoDiffusion):
+    if not isinstance(module, Recipe):
         return []
-    module.longlive, module.writes_rollouts = None, False
-    return [_ShortRollout(module, dry_run)]
+    module.start_from, module.writes_rollouts = [], False
+    if isinstance(module, VideoFinetune):
+        return [_OneClip(module, dry_run)]
+    return [_ShortRollout(module, dry_run)] if isinstance(module, VideoDiffusion) else []
 
 
 class _FromConfigs(Sources):
     """Reads no weights and no tokenizer."""
 
-    def load_transformer(self, longlive: Path | None = None) -> Any:
-        return Sources(None, transformer=self._config("transformer")).load_transformer()
+    def load_transformer(self, longlive: Path | None = None, *, part: str = HIGH) -> Any:
+        return Sources(None, transformer=self._config(part)).load_transformer()
 
-    def map_transformer(self) -> tuple[Any, mapped.Values]:
-        transformer = self._empty_transformer()
+    def map_transformer(self, part: str = HIGH) -> tuple[Any, mapped.Values]:
+        transformer = self.empty_transformer(part)
         return transformer, _zeros_for(transformer)
 
     def map_text_encoder(self, dtype: torch.dtype) -> tuple[Any, Any, mapped.Values]:
@@ -64,6 +69,17 @@ class _FromConfigs(Sources):
 
         encoder = AutoModelForTextEncoding.from_config(UMT5Config(**self._config("text_encoder")), dtype=dtype)
         return _longest_captions, encoder.requires_grad_(False).eval()
+
+    def load_image_encoder(self) -> tuple[Any, Any]:
+        from transformers import CLIPVisionConfig, CLIPVisionModel
+
+        config = CLIPVisionConfig(**self._config("image_encoder"))
+        size = (config.image_size, config.image_size)
+        return partial(nn.functional.interpolate, size=size), CLIPVisionModel(config).requires_grad_(False).eval()
+
+    def image_embedding_shape(self) -> tuple[int, int]:
+        config = self._config("image_encoder")
+        return 1 + (config["image_size"] // config["patch_size"]) ** 2, config["hidden_size"]
 
 
 def _zeros_for(network: nn.Module) -> mapped.Values:
@@ -128,7 +144,8 @@ class _BlankClips:
         texts = [*(each for (each,) in batch["captions"]), *self._prompts] if module.sources.pretrained else []
         dtype = torch.bfloat16 if str(self._trainer.precision).startswith("bf16") else torch.float32
         embeddings = {text: torch.empty(TOKENS, geometry.text_dim, dtype=dtype) for text in texts}
-        return batch | {"latents": torch.empty(len(indices), *shape, dtype=torch.float32), "embeddings": embeddings}
+        latents = torch.empty(len(indices), *shape, dtype=torch.float32)
+        return batch | {"latents": latents, "embeddings": embeddings, "conditions": _conditions(module, latents)}
 
     def _to_encode(self, frames: int, indices: Sequence[int]) -> list[dict[str, Any]]:
         shape, labels = (3, frames, self._videos.height, self._videos.width), _labels(frames, indices)
@@ -142,6 +159,16 @@ class _BlankClips:
     @property
     def _prompts(self) -> tuple[str, ...]:
         return ("", *(self._cache.prompts if self._cache else ()))
+
+
+def _conditions(module: WithEncoders, latents: Tensor) -> dict[str, Tensor]:
+    """Stands for `module.encode_conditions`."""
+    if module.variant.conditioning != "channels":
+        return {}
+    conditions = {f"given.{count}": torch.empty_like(latents) for count in (1, module.motion_frames)}
+    if module.variant.embeds_image and isinstance(module.sources, _FromConfigs):
+        conditions["image"] = latents.new_empty(len(latents), *module.sources.image_embedding_shape())
+    return conditions
 
 
 def _labels(frames: int, indices: Sequence[int]) -> dict[str, Any]:
@@ -208,3 +235,32 @@ class _ShortRollout(Callback):
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._dry_run.repeats = 1
+
+
+class _OneClip(Callback):
+    """Cuts a video of `VideoFinetune` down to one step of one clip, which count for all the others."""
+
+    def __init__(self, module: VideoFinetune, dry_run: harness.DryRun) -> None:
+        rollout, geometry = module.rollout, module.geometry
+        self._dry_run, self._steps = dry_run, rollout.steps
+        self._clips = len(rollout.clip_starts(geometry, module.motion_frames))
+        module.rollout = replace(rollout, steps=1, frames=rollout.clip_length(geometry), scheduler="euler")
+        make_frames = module.make_frames
+        vars(module)["make_frames"] = lambda start: self._counted(module, make_frames(start))
+
+    def on_predict_start(self, trainer: Trainer, module: Any) -> None:
+        self._dry_run.notes.append("a step is a whole video, without the writing of its files")
+
+    def _counted(self, module: VideoFinetune, pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+        first = module.get_submodule(HIGH)  # The first step is always this expert's, and the other costs the same.
+        with (
+            first.register_forward_pre_hook(lambda *_: self._repeat(self._clips * self._steps), prepend=True),
+            first.register_forward_hook(lambda *_: self._repeat(self._clips)),
+        ):
+            self._repeat(self._clips)
+            clip = next(pieces)
+        self._repeat(1)
+        yield clip
+
+    def _repeat(self, times: int) -> None:
+        self._dry_run.repeats = times

@@ -107,7 +107,9 @@ class VideoFinetune(Recipe):
             if self.rollout.low_noise_guidance is not None:
                 raise harness.PipelineError(message, key="model.rollout.low_noise_guidance")
         elif not 0 < self.flow.first_at(variant.boundary) < TIMESTEPS:
-            message = f"all timesteps lie on one side of the `boundary_ratio` of {variant.boundary}; use one nearer to 5"
+            message = (
+                f"all timesteps lie on one side of the `boundary_ratio` of {variant.boundary}; use one nearer to 5"
+            )
             raise harness.PipelineError(message, key="model.flow.shift")
 
     def _check_given_frames(self, variant: Variant) -> None:
@@ -169,7 +171,7 @@ class VideoFinetune(Recipe):
         peers, frames = context.groups["sp"], self.training_frames(batch)
         clips = self.encode_batch(batch, frames, [""])
         condition = self._training_condition(batch, frames, clips, generator)
-        timesteps = self._timesteps()
+        timesteps = self.timesteps(self.variant)
         if training:
             part = self._draw_expert(timesteps, generator)
             # TI2V uses no more of its condition than the given frames, and those all get errors.
@@ -177,7 +179,12 @@ class VideoFinetune(Recipe):
             if self.variant.conditioning == "channels":
                 error_frames = self.error_frames
             objective = ClipObjective(
-                getattr(self, part), self.flow, peers, timesteps[part], self.caption_dropout, self.recycler(clips),
+                getattr(self, part),
+                self.flow,
+                peers,
+                timesteps[part],
+                self.caption_dropout,
+                self.recycler(clips),
                 error_frames,
             )
             return objective(clips, condition, context.batch, generator) / peers.size
@@ -187,11 +194,11 @@ class VideoFinetune(Recipe):
             losses += len(own) * objective(clips, condition, context.batch, generator)
         return losses / sum(map(len, timesteps.values())) / peers.size
 
-    def _timesteps(self) -> dict[str, range]:
+    def timesteps(self, variant: Variant) -> dict[str, range]:
         """For each trained transformer, those at which the stock pipeline uses it."""
-        first_high = self.flow.first_at(self.variant.boundary or 0.0)
+        first_high = self.flow.first_at(variant.boundary or 0.0)
         timesteps = {HIGH: range(first_high, TIMESTEPS), LOW: range(first_high)}
-        return {part: timesteps[part] for part in self.trained}
+        return {part: timesteps[part] for part in variant.transformers if part not in self.idle}
 
     def _draw_expert(self, timesteps: Mapping[str, range], generator: Generators) -> str:
         """One for the whole step, as often as its timesteps come up, since FSDP2's ranks must run the same blocks."""
@@ -249,7 +256,9 @@ class VideoFinetune(Recipe):
     def _first_frames(self, start: Start) -> Tensor | None:
         if not self.rollout.given:
             return None
-        video: Tensor = start.batch["video"] if "video" in start.batch else next(self.codec.decode([start.clips.latents]))
+        video: Tensor = (
+            start.batch["video"] if "video" in start.batch else next(self.codec.decode([start.clips.latents]))
+        )
         return video[:, :, : self.rollout.given]
 
     def _sampling_condition(self, given: Tensor | None, frames: int) -> Condition:
@@ -259,7 +268,9 @@ class VideoFinetune(Recipe):
         if self.variant.conditioning == "channels":
             return self._in_channels(_lengthened(given, frames), [count] * batch)
         latents = self.encode_video(given)
-        return InPlace(_lengthened(latents, self.geometry.latent_frames(frames)), torch.full((batch,), latents.shape[2]))
+        return InPlace(
+            _lengthened(latents, self.geometry.latent_frames(frames)), torch.full((batch,), latents.shape[2])
+        )
 
     def _new_scheduler(self) -> Any:
         if self.rollout.scheduler != "pretrained" or self.sources.pretrained is None:

@@ -1,5 +1,6 @@
 """What `harness plan` says about a video stage."""
 
+import math
 from collections.abc import Mapping
 
 import harness
@@ -7,30 +8,31 @@ from harness_plugins.gather_buffer import GatherBuffer
 from harness_plugins.shard_padding import ShardPadding
 from harness_plugins.video.checks import builds, check_sizes, videos_section
 from harness_plugins.video.data import VideoData
-from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.finetune import VideoFinetune
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.recipes.recycling import error_blocks
+from harness_plugins.video.wan.geometry import Geometry
+from harness_plugins.video.wan.variant import HIGH, LOW, Variant
 
 
 def plan(stage: harness.Stage, layout: harness.Layout, plugins: Mapping[str, object]) -> list[str]:
-    if not builds(stage.model, VideoDiffusion):
+    if not builds(stage.model, Recipe):
         return []
-    module: VideoDiffusion = stage.model.build()
+    module: Recipe = stage.model.build()
     try:
-        geometry = module.sources.geometry(download=False)
+        geometry, variant = module.sources.geometry(download=False), module.sources.variant(download=False)
     except LookupError as name:
         return [f"there is no folder or downloaded model {name} here, so sizes are checked when the run starts"]
     sp, (videos, _) = len(layout["sp"][0]), videos_section(stage)
+    module.check_model(variant, geometry)
     check_sizes(stage, module, geometry, sp)
+    lines = _experts(stage, module, variant)
     if stage.action != "fit" or not builds(videos, VideoData):
-        return []
+        return lines
     data: VideoData = videos.build()
-    shape = geometry.block_shape(module.block_frames, data.height, data.width)
-    blocks = geometry.latent_frames(data.frames) // module.block_frames
-    tokens = 2 * blocks * shape[1] * shape[2] * shape[3] // (geometry.patch[0] * geometry.patch[1])
-    lines = [
-        f"a clip is {blocks} blocks of {' x '.join(map(str, shape))} latents, and {tokens:,} tokens with its context; "
-        f"a rank takes {blocks // sp} of the blocks, and attends with {geometry.heads // sp} of {geometry.heads} heads"
-    ]
+    blocks, block_frames = module.error_layout(geometry.latent_frames(data.frames))
+    shape = geometry.block_shape(block_frames, data.height, data.width)
+    lines.append(_clip(module, geometry, shape, blocks, sp))
     buffer = next((plugin for plugin in plugins.values() if isinstance(plugin, GatherBuffer)), None)
     if buffer is None:
         return [*lines, "errors are not recycled, since the gather_buffer plugin is off"]
@@ -40,3 +42,31 @@ def plan(stage: harness.Stage, layout: harness.Layout, plugins: Mapping[str, obj
     return lines + buffer.plan(
         stage, layout, plugins, error_blocks(shape, blocks, samples, stage.trainer.get("precision"))
     )
+
+
+def _clip(module: Recipe, geometry: Geometry, shape: tuple[int, ...], blocks: int, sp: int) -> str:
+    tokens = blocks * math.prod(shape[1:]) // math.prod(geometry.patch)
+    latents, heads = f"{' x '.join(map(str, shape))} latents", f"{geometry.heads // sp} of {geometry.heads} heads"
+    if isinstance(module, VideoFinetune):
+        return (
+            f"a clip is {latents}, and {tokens:,} tokens; "
+            f"a rank takes {math.ceil(tokens / sp):,} of the tokens, and attends with {heads}"
+        )
+    return (
+        f"a clip is {blocks} blocks of {latents}, and {2 * tokens:,} tokens with its context; "
+        f"a rank takes {blocks // sp} of the blocks, and attends with {heads}"
+    )
+
+
+def _experts(stage: harness.Stage, module: Recipe, variant: Variant) -> list[str]:
+    if variant.boundary is None or not isinstance(module, VideoFinetune):
+        return []
+    lines = [f"the expert `{HIGH}` works at noise levels from {variant.boundary:g} up, and `{LOW}` below"]
+    if stage.action == "fit":
+        timesteps = module.timesteps(variant)
+        total = sum(map(len, timesteps.values()))
+        lines += [f"{len(own) / total:.0%} of the steps train `{part}`" for part, own in timesteps.items()]
+    named = {each.submodule for each in stage.weights_from}
+    if "" not in named and len(left := {HIGH, LOW} - named) == 1:
+        lines.append(f"`weights_from` has nothing for `{left.pop()}`")
+    return lines

@@ -11,25 +11,28 @@ import harness
 from harness_plugins.video import hookspecs
 from harness_plugins.video.checks import check_files
 from harness_plugins.video.estimate import stand_in
-from harness_plugins.video.export import export
-from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.export import Dtype, Naming, export
 from harness_plugins.video.plan import plan
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.report import Report
 from harness_plugins.video.wan.encoders import WithEncoders
+from harness_plugins.video.weight_checks import check_weights
 
 
 class Video:
-    """Trains a block-causal video diffusion model on its own recycled errors.
+    """Trains Wan video models: checks their stages, reports their rollouts and exports them.
 
     Args:
         merge_lora: Have `harness export` write the transformer with its LoRA merged in, not an adapter.
+        dtype: The type of the exported weights.
+        names: Export under diffusers' names, or under those of Wan's own code, which ComfyUI loads.
     """
 
     fills_wan = True
     """Tells a module that it may build its networks on `meta`, since `harness_pretrained_weights` is here."""
 
-    def __init__(self, merge_lora: bool = False) -> None:
-        self.merge_lora = merge_lora
+    def __init__(self, merge_lora: bool = False, *, dtype: Dtype = "float32", names: Naming = "diffusers") -> None:
+        self.merge_lora, self.dtype, self.names = merge_lora, dtype, names
         self._for_estimate: list[Callback] = []
 
     @harness.hookimpl
@@ -42,7 +45,9 @@ class Video:
 
     @harness.hookimpl
     def harness_check_inputs(self, stage: harness.Stage, folder: Path, layout: harness.Layout) -> str | None:
-        return check_files(stage, folder, layout)
+        fingerprint = check_files(stage, folder, layout)
+        weights = check_weights(stage)
+        return f"{fingerprint} {weights}" if weights else fingerprint
 
     @harness.hookimpl
     def harness_callbacks(self) -> list[Callback]:
@@ -58,7 +63,7 @@ class Video:
 
     @harness.hookimpl(trylast=True)
     def harness_export(self, module: LightningModule, folder: Path) -> Path | None:
-        if not isinstance(module, VideoDiffusion):
+        if not isinstance(module, Recipe):
             return None
-        export(module, folder, self.merge_lora)
+        export(module, folder, self.merge_lora, self.dtype, self.names)
         return folder

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 import harness
 from harness_plugins.video.recipes.chance import Chance
@@ -41,17 +40,19 @@ class ClipObjective:
         latents, device, frames = clips.latents, clips.latents.device, clips.latents.shape[2]
         chance = Chance.draw(generator, batch.places, range(1), latents[0])
         if len(self.timesteps) < TIMESTEPS:
-            drawn = [torch.randint(len(self.timesteps), (1,), generator=generator(place, "timestep"))
-                     for place in batch.places.tolist()]
+            drawn = [
+                torch.randint(len(self.timesteps), (1,), generator=generator(place, "timestep"))
+                for place in batch.places.tolist()
+            ]
             chance = replace(chance, timesteps=self.timesteps.start + torch.stack(drawn))
         level = self.flow.levels(chance.timesteps[:, 0]).to(device)
         levels = level.view(-1, 1, 1, 1, 1)
 
         dirty, noise = latents, chance.noise[:, 0]
         if self.recycler is not None:
-            errors = self._draw_errors(self.recycler, latents, chance)
-            dirty, noise = latents + errors.latents[:, :, :frames], noise + errors.noise[:, :, :frames]
-            condition = condition.with_errors(self._any_run(errors.context, chance, generator)[:, :, :frames])
+            errors = self._draw_errors(self.recycler, chance)
+            dirty, noise = latents + errors.latents, noise + errors.noise
+            condition = condition.with_errors(self._any_run(errors.context, chance, generator))
 
         inputs, timesteps, image = condition.inputs((1 - levels) * dirty + levels * noise, level * TIMESTEPS)
         text = clips.text(0, frames, chance.happens("no caption", self.caption_dropout).tolist())
@@ -60,16 +61,18 @@ class ClipObjective:
 
         counted = clips.valid & condition.generated(frames) & batch.real[:, None]
         if self.recycler is not None:
+            # A still or a short clip, stretched to the buffer's length, would give errors that no video has.
+            longest = frames == self.recycler.store.blocks.shape[1]
+            keep = clips.valid.all(dim=1) & batch.real & (longest and self.peers.rank == 0)
             made = counted.to(device)[:, None, :, None, None]
-            whole = clips.valid.all(dim=1) & batch.real
-            self._store_errors(self.recycler, miss.detach() * made, levels, (dirty - latents) * made, whole, chance)
+            missed, injected = miss.detach() * made, (dirty - latents) * made
+            self.recycler.collect(missed[:, None], levels[:, None], injected[:, None], keep[:, None], chance)
         weights = self.flow.weights(chance.timesteps) * counted / counted.sum(dim=1, keepdim=True).clamp(min=1)
         return torch.sum(miss.square().mean(dim=(1, 3, 4)) * weights.to(device), dim=1)
 
-    def _draw_errors(self, recycler: Recycler, latents: Tensor, chance: Chance) -> Corrupted:
-        """The three errors alone, each as long as the longest clips."""
-        batch, channels, _, height, width = latents.shape
-        zeros = latents.new_zeros(batch, 1, channels, recycler.store.blocks.shape[1], height, width)
+    def _draw_errors(self, recycler: Recycler, chance: Chance) -> Corrupted:
+        """The three errors alone."""
+        zeros = torch.zeros_like(chance.noise)
         errors = torch.stack(recycler.inject(zeros, replace(chance, noise=zeros))).squeeze(2)
         # Only the first peer stores errors, so after the buffer's warm-up only that one has new ones to draw.
         self.peers.broadcast(errors, group_src=0)
@@ -81,12 +84,3 @@ class ClipObjective:
         sources = (generator(place, "error frames") for place in chance.places.tolist())
         starts = [int(torch.randint(errors.shape[2] - length + 1, (), generator=source)) for source in sources]
         return torch.stack([own.narrow(1, start, length) for own, start in zip(errors, starts, strict=True)])
-
-    def _store_errors(
-        self, recycler: Recycler, miss: Tensor, levels: Tensor, injected: Tensor, whole: Tensor, chance: Chance
-    ) -> None:
-        """Collective, so a batch of shorter clips takes part too, although the buffer keeps only the longest."""
-        lacking = recycler.store.blocks.shape[1] - miss.shape[2]
-        keep = whole & (lacking == 0 and self.peers.rank == 0)
-        miss, injected = (pad(each, (0, 0, 0, 0, 0, lacking)).unsqueeze(1) for each in (miss, injected))
-        recycler.collect(miss, levels.unsqueeze(1), injected, keep[:, None], chance)

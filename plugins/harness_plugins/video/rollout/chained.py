@@ -23,7 +23,7 @@ from harness_plugins.video.wan.variant import HIGH, LOW
 class ClipRollout(Rollout):
     """The settings under `model.rollout` of `VideoFinetune`. Its defaults are those of the stock pipelines."""
 
-    scheduler: Literal["pretrained", "euler", "unipc"] = "pretrained"  # type: ignore[assignment]
+    scheduler: Literal["pretrained", "euler", "unipc", "wan_unipc"] = "pretrained"  # type: ignore[assignment]
     """`pretrained` is the pipeline's own, with its own shift. The others take `model.flow.shift`."""
     steps: PositiveInt = 50
     """Denoising steps for each clip."""

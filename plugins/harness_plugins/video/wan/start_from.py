@@ -56,8 +56,12 @@ class StartFrom:
     def place(self, part: str, parts: Sequence[str]) -> Path | None:
         """The file or folder with the weights for `part`, which is one of the model's transformers `parts`."""
         path = Path(self.path).expanduser()
-        folders = {each: path / name for each in (HIGH, LOW) for name in (each, ORIGINAL_FOLDERS[each])
-                   if (path / name).is_dir()}
+        folders = {
+            each: path / name
+            for each in (HIGH, LOW)
+            for name in (each, ORIGINAL_FOLDERS[each])
+            if (path / name).is_dir()
+        }
         if len(parts) == 1 and (self.expert or LOW in folders):
             raise Unusable("is for a model with two experts; set `model.pretrained` to A14B")
         if len(parts) > 1 and not (self.expert or folders):

@@ -47,7 +47,7 @@ def read(path: Path, entries: Sequence[str]) -> Contents:
             contents = _pick(torch.load(path, map_location="cpu", weights_only=True, mmap=True), entries)
     except (OSError, RuntimeError, ValueError, pickle.UnpicklingError, SafetensorError) as error:
         reason = str(error).partition("\n")[0]
-        raise Unusable(f"is a file that torch or safetensors cannot read ({reason}); fetch it again") from error
+        raise Unusable(f"holds what torch and safetensors cannot read as weights ({reason}); fetch it again") from error
     if contents.entry is None and PLAIN not in entries:
         raise Unusable("holds one set of weights; leave out `ema`")
     return contents
