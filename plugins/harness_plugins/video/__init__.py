@@ -13,6 +13,7 @@ from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.moved import keep_old_paths
 from harness_plugins.video.plugin import Video
+from harness_plugins.video.rollout.drift import QualityDrift
 from harness_plugins.video.rollout.prompts import PromptData
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "LatentEncoder",
     "OrbitData",
     "PromptData",
+    "QualityDrift",
     "Video",
     "VideoData",
     "VideoDiffusion",

@@ -8,13 +8,15 @@ import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
-from harness_plugins.video.recipes.base import Recipe
+from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.rollout.base import RollsOut
+from harness_plugins.video.rollout.previews import fixed_prompts
 from harness_plugins.video.rollout.prompts import PromptData
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
 
 
-def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int) -> None:
+def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry, sp: int) -> None:
     """Another data module's sizes are checked with its first batch."""
     geometry.check_heads(sp)
     geometry.check_given(module.rollout.given)
@@ -26,8 +28,8 @@ def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: in
     if isinstance(data, PromptData):
         return
     if stage.action != "predict":
-        module.check_length(geometry, data.frames, sp, f"{key}.frames")
-        module.check_length(geometry, min(data.frames, data.eval_frames), sp, f"{key}.eval_frames")
+        geometry.check_clip(data.frames, module.block_frames, sp, f"{key}.frames")
+        geometry.check_clip(min(data.frames, data.eval_frames), module.block_frames, sp, f"{key}.eval_frames")
     if module.rollout.given > data.eval_frames:
         message = f"clips have only {data.eval_frames} frames; lower this, or raise `{key}.eval_frames`"
         raise harness.PipelineError(message, key="model.rollout.given")
@@ -39,17 +41,22 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         sources.pin()
         if builds(stage.data, LatentCache):  # this reads many GB the first time, for which ranks would not wait
             sources.fingerprint(None)
-    if builds(stage.model, Recipe):
-        module: Recipe = stage.model.build()
-        module.check_model(module.variant, module.geometry)
+    if builds(stage.model, VideoDiffusion):
+        module: VideoDiffusion = stage.model.build()
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
         check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
+        if module.longlive is not None and not module.longlive.expanduser().is_file():
+            raise harness.PipelineError(
+                f"there is no {module.longlive}; name LongLive's model.pt", key="model.longlive"
+            )
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
             return prompts.fingerprint()
-        if builds(stage.data, LatentCache):
-            _check_cache(stage.data.build(), module)
+    if builds(stage.model, RollsOut) and stage.action in ("fit", "validate"):
+        fixed_prompts(
+            stage.model.build().rollout, stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
+        )
     videos, key = videos_section(stage)
     if builds(videos, OrbitData):
         root = videos.build().root.expanduser().resolve()
@@ -65,14 +72,6 @@ def _check_prompts(data: PromptData, given: int) -> None:
     if given != frames:
         message = f"{data.source} holds {'images' if frames else 'prompts alone'}; set this to {frames}"
         raise harness.PipelineError(message, key="model.rollout.given")
-
-
-def _check_cache(cache: LatentCache, module: Recipe) -> None:
-    rollout = module.rollout
-    guided = cache.validates() and rollout.previews and rollout.guidance != 1
-    if guided and rollout.negative_prompt not in ("", *cache.prompts):
-        message = "previews need the negative prompt's embedding; list it here, in the stage that fills the cache too"
-        raise harness.PipelineError(message, key="data.prompts")
 
 
 def videos_section(stage: harness.Stage) -> tuple[harness.Target | None, str]:
