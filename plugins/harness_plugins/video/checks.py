@@ -1,11 +1,14 @@
 """What can be refused about a video stage before its weights load."""
 
 import dataclasses
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeGuard
 
 import harness
 from harness_plugins.video.cache.module import LatentCache
+from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_captions, warn_of_lost_shots
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.module import VideoDiffusion
@@ -28,6 +31,7 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
     if stage.action != "predict":
         geometry.check_clip(data.frames, module.block_frames, sp, f"{key}.frames")
         geometry.check_clip(min(data.frames, data.eval_frames), module.block_frames, sp, f"{key}.eval_frames")
+    check_buckets(stage, module, geometry, sp, data, key)
     if module.rollout.given > data.eval_frames:
         message = f"clips have only {data.eval_frames} frames; lower this, or raise `{key}.eval_frames`"
         raise harness.PipelineError(message, key="model.rollout.given")
@@ -50,6 +54,8 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
+            warn_of_lost_shots(prompts, module)
+            _check_captions(stage, ((each.name, shot) for each in prompts.prompts() for shot in each.shots))
             return prompts.fingerprint()
         if builds(stage.data, LatentCache):
             _check_cache(stage.data.build(), module)
@@ -60,7 +66,14 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
             message = f"there is no {root}; name a folder of videos, or leave this unset to have some generated"
             raise harness.PipelineError(message, key=f"{key}.root")
     fills_cache = stage.action == "predict" and builds(stage.data, LatentCache)
-    return check_inputs(dataclasses.replace(stage, data=videos), folder, with_times=fills_cache)
+    of_videos = dataclasses.replace(stage, data=videos)
+    return check_inputs(of_videos, folder, with_times=fills_cache, check_captions=partial(_check_captions, stage))
+
+
+def _check_captions(stage: harness.Stage, captions: Iterable[tuple[str, str]]) -> None:
+    """In the stages that embed them, which those that read a cache do not."""
+    if builds(stage.model, WithEncoders) and (stage.action == "predict" or not builds(stage.data, LatentCache)):
+        warn_of_cut_captions(stage.model.build().sources, captions)
 
 
 def _check_prompts(data: PromptData, given: int) -> None:

@@ -42,6 +42,8 @@ class LatentCache(LightningDataModule):
         windows: The most stretches to keep of a long training video, from its start to its end. Each epoch draws one.
     """
 
+    may_change_on_resume = ("prompts",)
+
     def __init__(
         self,
         videos: VideoData,

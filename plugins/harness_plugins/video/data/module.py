@@ -251,10 +251,17 @@ class VideoData(LightningDataModule):
         }
 
 
-def check_inputs(stage: harness.Stage, folder: Path, *, with_times: bool = False) -> str | None:
+def check_inputs(
+    stage: harness.Stage,
+    folder: Path,
+    *,
+    with_times: bool = False,
+    check_captions: Callable[[Iterable[tuple[str, str]]], None] | None = None,
+) -> str | None:
     """Scan the videos of `stage`, whose own folder is `folder`, unless the run has yet to write them.
 
     Returns a fingerprint of their names, captions and sizes. Their times count only if asked: copying changes those.
+    `check_captions` is given each caption, after its sample's path.
     """
     kind = stage.data and stage.data.cls
     if stage.data is None or not (isinstance(kind, type) and issubclass(kind, VideoData)):
@@ -265,6 +272,8 @@ def check_inputs(stage: harness.Stage, folder: Path, *, with_times: bool = False
     if to_be_prepared or root.is_relative_to(folder.parent.resolve()):
         return None
     samples = data._split(data._scan().samples)["all"]
+    if check_captions is not None:
+        check_captions((sample.source, caption) for sample in samples for caption in sample.captions)
     if with_times:  # the cache is keyed by these, and reading a large folder would outlast the ranks' patience
         data.digests(samples)
     facts = [

@@ -188,7 +188,9 @@ class Recipe(RollsOut):
                 shape = geometry.block_shape(geometry.latent_frames(videos.frames), videos.height, videos.width)
             channels, frames, height, width = shape
             positions, size = self.error_layout(frames)
-            blocks = error_blocks((channels, size, height, width), positions, context.batch.total, self.trainer.precision)
+            # With buckets, the first step may also be a bucket's last, which is short.
+            samples = None if videos is not None and videos.buckets else context.batch.total
+            blocks = error_blocks((channels, size, height, width), positions, samples, self.trainer.precision)
             held = own_positions(positions, context.groups["sp"]) if positions > 1 else range(1)
             self._store = buffer.open(context, blocks, held=held)
         return Recycler(self.recycling, self._store)

@@ -95,7 +95,7 @@ class Sources:
                 return *self.load_text_encoder(dtype), {}
             encoder = self._empty_text_encoder(dtype)
             values = mapped.values_for(encoder, folder)
-        return self._load_tokenizer(), encoder, values
+        return self.load_tokenizer(), encoder, values
 
     def empty_transformer(self, part: str = HIGH) -> Any:
         """Its parameters are on `meta`."""
@@ -122,7 +122,7 @@ class Sources:
 
         with self._reading("text_encoder"):
             encoder = UMT5EncoderModel.from_pretrained(self._folder("text_encoder"), dtype=dtype)
-        return self._load_tokenizer(), encoder.requires_grad_(False).eval()
+        return self.load_tokenizer(), encoder.requires_grad_(False).eval()
 
     def load_image_encoder(self) -> tuple[Any, Any]:
         """For Wan 2.1 I2V: a function from frames [B, 3, H, W] to what CLIP takes, and the frozen CLIP encoder."""
@@ -139,7 +139,7 @@ class Sources:
         config = self._config("scheduler")
         return getattr(diffusers, config["_class_name"]).from_config(config)
 
-    def _load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         with self._reading("tokenizer"):

@@ -14,8 +14,8 @@ logger = logging.getLogger(__name__)
 TOKENS = 512
 """Wan was trained on this many, padded with zeros that it does attend to."""
 
-_cut: set[int] = set()
-"""Hashes of the captions that this process has had to cut."""
+_cut: set[str] = set()
+"""The captions of whose length this process has warned."""
 
 
 def clean(caption: str) -> str:
@@ -49,14 +49,13 @@ def embed(tokenizer: Any, encoder: Any, captions: Iterable[str], device: torch.d
 
 
 def _warn_if_cut(tokenizer: Any, caption: str) -> None:
-    """Name the first three such captions, and after that the 10th, the 100th and so on, with their number."""
-    length = len(tokenizer([caption], verbose=False).input_ids[0])
-    if length <= TOKENS or hash(caption) in _cut:
+    """Name the first three such captions. Those of folders and prompt files were all counted before the run began."""
+    if len(_cut) >= 3 or caption in _cut:
         return
-    _cut.add(hash(caption))
-    if len(_cut) <= 3 or str(len(_cut)).rstrip("0") == "1":
-        message = "A caption of %d tokens is cut to the %d that Wan reads (%d so far on this rank); shorten it: %r..."
-        logger.warning(message, length, TOKENS, len(_cut), caption[:60])
+    length = len(tokenizer([caption], verbose=False).input_ids[0])
+    if length > TOKENS:
+        _cut.add(caption)
+        logger.warning("A caption of %d tokens is cut to the %d that Wan reads: %r...", length, TOKENS, caption[:60])
 
 
 class Texts:
