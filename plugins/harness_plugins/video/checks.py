@@ -11,15 +11,14 @@ from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_captions, warn_of_lost_shots
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
-from harness_plugins.video.module import VideoDiffusion
-from harness_plugins.video.rollout.base import RollsOut
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.previews import fixed_prompts
 from harness_plugins.video.rollout.prompts import PromptData
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
 
 
-def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry, sp: int) -> None:
+def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int) -> None:
     """Another data module's sizes are checked with its first batch."""
     geometry.check_heads(sp)
     geometry.check_given(module.rollout.given)
@@ -31,8 +30,8 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
     if isinstance(data, PromptData):
         return
     if stage.action != "predict":
-        geometry.check_clip(data.frames, module.block_frames, sp, f"{key}.frames")
-        geometry.check_clip(min(data.frames, data.eval_frames), module.block_frames, sp, f"{key}.eval_frames")
+        module.check_length(geometry, data.frames, sp, f"{key}.frames")
+        module.check_length(geometry, min(data.frames, data.eval_frames), sp, f"{key}.eval_frames")
     check_buckets(stage, module, geometry, sp, data, key)
     if module.rollout.given > data.eval_frames:
         message = f"clips have only {data.eval_frames} frames; lower this, or raise `{key}.eval_frames`"
@@ -45,24 +44,23 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         sources.pin()
         if builds(stage.data, LatentCache):  # this reads many GB the first time, for which ranks would not wait
             sources.fingerprint(None)
-    if builds(stage.model, VideoDiffusion):
-        module: VideoDiffusion = stage.model.build()
+    if builds(stage.model, Recipe):
+        module: Recipe = stage.model.build()
+        module.check_model(module.variant, module.geometry)
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
         check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
-        if module.longlive is not None and not module.longlive.expanduser().is_file():
-            raise harness.PipelineError(
-                f"there is no {module.longlive}; name LongLive's model.pt", key="model.longlive"
-            )
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
             warn_of_lost_shots(prompts, module)
             _check_captions(stage, ((each.name, shot) for each in prompts.prompts() for shot in each.shots))
             return prompts.fingerprint()
-    if builds(stage.model, RollsOut) and stage.action in ("fit", "validate"):
-        fixed_prompts(
-            stage.model.build().rollout, stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
-        )
+        if stage.action in ("fit", "validate"):
+            data = stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
+            for prompt in fixed_prompts(module.rollout, data):
+                given = prompt["video"].shape[1]
+                name = "preview_prompts" if module.rollout.preview_prompts and not given else "preview_source"
+                module.check_given(module.variant, given, f"model.rollout.{name}")
     videos, key = videos_section(stage)
     if builds(videos, OrbitData):
         root = videos.build().root.expanduser().resolve()

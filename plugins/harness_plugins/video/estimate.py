@@ -73,7 +73,7 @@ class _FromConfigs(Sources):
     def load_image_encoder(self) -> tuple[Any, Any]:
         from transformers import CLIPVisionConfig, CLIPVisionModel
 
-        config = CLIPVisionConfig(**self._config("image_encoder"))
+        config: Any = CLIPVisionConfig(**self._config("image_encoder"))
         size = (config.image_size, config.image_size)
         return partial(nn.functional.interpolate, size=size), CLIPVisionModel(config).requires_grad_(False).eval()
 

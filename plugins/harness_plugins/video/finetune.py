@@ -116,19 +116,23 @@ class VideoFinetune(Recipe):
         rollout = self.rollout
         if variant.conditioning == "channels" and self.image_share not in (0, 1):
             raise harness.PipelineError("an I2V model is always given frames; leave this out", key="model.image_share")
-        if variant.conditioning == "channels" and not rollout.given:
-            message = "an I2V model starts every video from an image; set this to 1"
-            raise harness.PipelineError(message, key="model.rollout.given")
+        self.check_given(variant, rollout.given, "model.rollout.given")
         needs_frames = {
             "image_share": self.image_share > 0,
             "motion_frames": self.motion_frames > 1,
-            "rollout.given": rollout.given > 0,
             "rollout.clip_frames": (rollout.clip_frames or rollout.frames) < rollout.frames,
         }
         for name, needs in needs_frames.items():
-            if needs and variant.conditioning == "text":
-                message = "a T2V model cannot start from given frames; leave this out, or use an I2V or TI2V model"
-                raise harness.PipelineError(message, key=f"model.{name}")
+            if needs:
+                self.check_given(variant, 1, f"model.{name}")
+
+    def check_given(self, variant: Variant, frames: int, key: str) -> None:
+        if frames and variant.conditioning == "text":
+            message = "a T2V model cannot start from given frames; do without them, or use an I2V or TI2V model"
+            raise harness.PipelineError(message, key=key)
+        if not frames and variant.conditioning == "channels":
+            message = "an I2V model starts every video from an image, and there is none; give it one frame or more"
+            raise harness.PipelineError(message, key=key)
 
     def check_length(self, geometry: Geometry, frames: int, sp: int, key: str) -> None:
         geometry.check_frames(frames, key)
@@ -254,6 +258,8 @@ class VideoFinetune(Recipe):
             yield video if number == len(middles) - 1 else video[:, :, :-overlap]
 
     def _first_frames(self, start: Start) -> Tensor | None:
+        # Each fixed prompt of a preview has a `given` of its own, which a script's Trainer has not checked yet.
+        self.check_given(self.variant, self.rollout.given, "model.rollout.given")
         if not self.rollout.given:
             return None
         video: Tensor = (

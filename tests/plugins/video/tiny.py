@@ -5,9 +5,22 @@ import re
 
 import pytest
 import torch
-from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
+from diffusers import (
+    AutoencoderKLWan,
+    UniPCMultistepScheduler,
+    WanImageToVideoPipeline,
+    WanPipeline,
+    WanTransformer3DModel,
+)
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+from transformers import (
+    CLIPImageProcessor,
+    CLIPVisionConfig,
+    CLIPVisionModel,
+    PreTrainedTokenizerFast,
+    UMT5Config,
+    UMT5EncoderModel,
+)
 
 from harness_plugins.video.data import VideoWriter
 from harness_plugins.video.wan.transformer import CausalWanTransformer
@@ -53,20 +66,30 @@ def wan_vae(version):
     return AutoencoderKLWan(**config).requires_grad_(False).eval()
 
 
-def save_wan(folder, version):
+def save_wan(folder, version, *, i2v=False, two_experts=False):
+    """`version` is that of the VAE: A14B, with its two experts, has that of 2.1."""
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     words.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
     torch.manual_seed(2)
     text = UMT5Config(vocab_size=len(WORDS), d_model=8, d_kv=4, d_ff=16, num_layers=2, num_heads=2)
-    WanPipeline(
-        tokenizer=PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>"),
-        text_encoder=UMT5EncoderModel(text),
-        vae=wan_vae(version),
-        scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
-        transformer=stock_transformer(),
-        expand_timesteps=version == "2.2",
-    ).save_pretrained(folder)
+    parts = {
+        "tokenizer": PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>"),
+        "text_encoder": UMT5EncoderModel(text),
+        "vae": wan_vae(version),
+        "scheduler": UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+    }
+    config = {"in_channels": 12} if i2v else {}
+    if i2v and not two_experts:
+        config |= {"image_dim": 8, "added_kv_proj_dim": 48}
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+        parts["image_encoder"] = CLIPVisionModel(CLIPVisionConfig(**sizes, image_size=12, patch_size=4))
+        parts["image_processor"] = CLIPImageProcessor(size={"height": 12, "width": 12}, do_center_crop=False)
+    parts["transformer"] = stock_transformer(**config)
+    if two_experts:
+        parts |= {"transformer_2": WanTransformer3DModel(**TRANSFORMER | config), "boundary_ratio": 0.875}
+    pipeline = WanImageToVideoPipeline if i2v else WanPipeline
+    pipeline(**parts, expand_timesteps=version == "2.2").save_pretrained(folder)
     return folder
 
 

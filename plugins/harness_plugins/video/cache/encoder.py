@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from pydantic import PositiveInt
 
 import harness
 from harness_plugins.video.cache.files import write_clip
@@ -13,10 +14,12 @@ from harness_plugins.video.wan.sources import Config, Sources
 
 
 class LatentEncoder(WithEncoders):
-    """Fills a `LatentCache` in a `predict` stage. `pretrained` and `vae` are those of the `VideoDiffusion` to come."""
+    """Fills a `LatentCache` in a `predict` stage. Its arguments are those of the recipe to come."""
 
-    def __init__(self, pretrained: str | None = None, *, vae: Config | None = None) -> None:
-        super().__init__(Sources(pretrained, vae=vae))
+    def __init__(
+        self, pretrained: str | None = None, *, vae: Config | None = None, motion_frames: PositiveInt = 1
+    ) -> None:
+        super().__init__(Sources(pretrained, vae=vae), motion_frames)
 
     def configure_model(self) -> None:
         if self.vae is None:
@@ -30,7 +33,13 @@ class LatentEncoder(WithEncoders):
         padded = [
             torch.nn.functional.pad(clip["video"], (0, 0, 0, 0, 0, longest - len(clip["valid"]))) for clip in batch
         ]
-        latents = self.codec.encode(from_bytes(torch.stack(padded)))
-        if context.groups["sp"].rank == 0:
-            for clip, own in zip(batch[: context.batch.count], latents, strict=False):
-                write_clip(clip, own[:, : 1 + (len(clip["valid"]) - 1) // self.codec.time_stride], embeddings)
+        video = from_bytes(torch.stack(padded))
+        latents, conditions = self.codec.encode(video), self.encode_conditions(video)
+        if context.groups["sp"].rank != 0:
+            return
+        for index, clip in enumerate(batch[: context.batch.count]):
+            frames = 1 + (len(clip["valid"]) - 1) // self.codec.time_stride
+            own = {
+                name: each[index, :, :frames] if each.ndim == 5 else each[index] for name, each in conditions.items()
+            }
+            write_clip(clip, latents[index, :, :frames], embeddings, own)

@@ -35,16 +35,28 @@ class CachedClips(Dataset[dict[str, Any]]):
             with safe_open(path, "pt") as file:
                 clip: dict[str, Any] = json.loads(file.metadata()["clip"])
                 clip["embeddings"] = {text: file.get_tensor(f"text.{n}") for n, text in enumerate(clip.pop("texts"))}
+                conditions = clip.pop("conditions", ())
+                clip["conditions"] = {name: file.get_tensor(f"condition.{name}") for name in conditions}
                 return clip | {name: file.get_tensor(name) for name in ("latents", "valid", "shot")}
         except SafetensorError as error:
             raise OSError(f"{path} is damaged ({error}); delete it, and fill the cache again") from None
 
 
-def write_clip(clip: Mapping[str, Any], latents: Tensor, embeddings: Mapping[str, Tensor]) -> None:
+def write_clip(
+    clip: Mapping[str, Any],
+    latents: Tensor,
+    embeddings: Mapping[str, Tensor],
+    conditions: Mapping[str, Tensor] | None = None,
+) -> None:
+    """`conditions` are what an I2V model needs beside the latents."""
+    conditions = conditions or {}
     texts = [text for text in embeddings if text in (*clip["captions"], *clip["prompts"])]
     tensors = {"latents": latents, "valid": clip["valid"], "shot": clip["shot"]}
     tensors |= {f"text.{number}": embeddings[text] for number, text in enumerate(texts)}
-    described = json.dumps({"name": clip["name"], "captions": clip["captions"], "texts": texts})
+    tensors |= {f"condition.{name}": each for name, each in conditions.items()}
+    described = json.dumps(
+        {"name": clip["name"], "captions": clip["captions"], "texts": texts, "conditions": [*conditions]}
+    )
     path = Path(clip["path"])
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
@@ -54,9 +66,12 @@ def write_clip(clip: Mapping[str, Any], latents: Tensor, embeddings: Mapping[str
 
 
 def stack_clips(clips: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A `VideoBatch` with `latents` and `embeddings` in place of `video`."""
+    """A `VideoBatch` with `latents`, `embeddings` and `conditions` in place of `video`."""
     return {
         **{name: torch.stack([clip[name] for clip in clips]) for name in ("latents", "valid", "shot")},
         **{name: [clip[name] for clip in clips] for name in ("captions", "name")},
         "embeddings": {text: embedding for clip in clips for text, embedding in clip["embeddings"].items()},
+        "conditions": {
+            name: torch.stack([clip["conditions"][name] for clip in clips]) for name in clips[0]["conditions"]
+        },
     }

@@ -95,8 +95,9 @@ class LatentCache(LightningDataModule):
         if missing := self._missing(crops):
             raise harness.PipelineError(
                 f"{len(missing)} of {len(crops)} clips are not in {self.folder}, first {crops[missing[0]].name!r}. "
-                "Put a LatentEncoder stage before this one. If that has finished, a video, a caption, a size or an "
-                "encoder has changed since: run with `--fresh`, which encodes only what is missing",
+                "Put a LatentEncoder stage before this one, with this model's `pretrained` and `motion_frames`. If "
+                "that has finished, a video, a caption, a size or an encoder has changed since: "
+                "run with `--fresh`, which encodes only what is missing",
                 key="data.folder",
             )
         dataset = CachedClips([first.path for first, *_ in clips], [[each.path for each in rest] for _, *rest in clips])

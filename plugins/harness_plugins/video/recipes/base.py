@@ -69,6 +69,9 @@ class Recipe(RollsOut):
         """Refuse clips of `frames` frames if this recipe cannot train on them."""
         raise NotImplementedError
 
+    def check_given(self, variant: Variant, frames: int, key: str) -> None:
+        """Refuse to start a video from that many frames, if the model cannot. By default any number will do."""
+
     def error_layout(self, latent_frames: int) -> tuple[int, int]:
         """Into how many blocks the errors of a clip are cut for the buffer, and the latent frames of each."""
         raise NotImplementedError

@@ -68,7 +68,7 @@ class Adapter:
                 raise _misfit(parts[1])
             role = parts[2] or parts[3]
             found[known[parts[1]]][_ROLES.get(role, role)] = tensor
-        layers, differences = {}, {}
+        layers, differences = dict[str, Factors](), dict[str, Tensor]()
         for layer, own in found.items():
             differences |= {f"{layer}.{kind}": own[role] for role, kind in _CHANGES.items() if role in own}
             if own.keys() <= _CHANGES.keys():

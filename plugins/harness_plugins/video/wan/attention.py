@@ -30,7 +30,7 @@ class Attention(ABC):
         self._turns: dict[tuple[Rotary, range], Tensor] = {}
 
     def __call__(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _across(self.peers, partial(self.attend, layer, rotary), query, key, value)
+        return across(self.peers, partial(self.attend, layer, rotary), query, key, value)
 
     def for_layer(self, layer: int, rotary: Rotary, frames: int) -> Attend:
         """What the transformer hands to one layer, for a pass over `frames` frames on this rank.
@@ -66,7 +66,7 @@ class TeacherForcing(Attention):
         if self.peers is not None:
             exchange.register(self.peers)
             frames *= self.peers.size
-        return partial(_across, self.peers, partial(self._attend_with, self.turns(rotary, range(frames // 2))))
+        return partial(across, self.peers, partial(self._attend_with, self.turns(rotary, range(frames // 2))))
 
     def _attend_with(self, turns: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         size = self.block_frames
@@ -173,7 +173,7 @@ class _Uncompiled:
         return self._attend(query, key, value)
 
 
-def _across(peers: harness.Group | None, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def across(peers: harness.Group | None, attend: Attend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """`attend` over the frames of all `peers`."""
     if peers is None:
         return attend(query, key, value)

@@ -8,7 +8,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 import harness
 from harness_plugins.video.wan import exchange
-from harness_plugins.video.wan.attention import _across
+from harness_plugins.video.wan.attention import across
 from harness_plugins.video.wan.rotary import Rotary, rotate
 from harness_plugins.video.wan.transformer import WanNetwork
 
@@ -74,7 +74,7 @@ def _own_tokens(tokens: int, peers: harness.Group | None, device: torch.device) 
 def _self_attention(peers: harness.Group | None, turns: Tensor, mask: Tensor | None, *projections: Tensor) -> Tensor:
     """From a run's queries, keys and values [B, tokens, heads, head_dim] to what the queries see."""
     # The exchange joins the peers' runs of frames, so each token poses as a frame.
-    return _across(peers, partial(_attend, turns, mask), *(each.unsqueeze(2) for each in projections)).squeeze(2)
+    return across(peers, partial(_attend, turns, mask), *(each.unsqueeze(2) for each in projections)).squeeze(2)
 
 
 def _attend(turns: Tensor, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -97,13 +97,13 @@ class Sources:
             values = mapped.values_for(encoder, folder)
         return self.load_tokenizer(), encoder, values
 
-    def empty_transformer(self, part: str = HIGH) -> Any:
+    def empty_transformer(self, part: str = HIGH) -> WanTransformer3DModel:
         """Its parameters are on `meta`."""
         from accelerate import init_empty_weights
 
         with init_empty_weights():  # it draws from the global generator just as `from_pretrained` does
-            model: Any = WanTransformer3DModel.from_config(self._config(part))
-        return model.float()
+            model: WanTransformer3DModel = WanTransformer3DModel.from_config(self._config(part)).float()
+        return model
 
     def _empty_text_encoder(self, dtype: torch.dtype) -> Any:
         from transformers import UMT5Config, UMT5EncoderModel
