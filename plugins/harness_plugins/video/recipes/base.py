@@ -69,6 +69,9 @@ class Recipe(RollsOut):
         """Refuse clips of `frames` frames if this recipe cannot train on them."""
         raise NotImplementedError
 
+    def check_given(self, variant: Variant, frames: int, key: str) -> None:
+        """Refuse to start a video from that many frames, if the model cannot. By default any number will do."""
+
     def error_layout(self, latent_frames: int) -> tuple[int, int]:
         """Into how many blocks the errors of a clip are cut for the buffer, and the latent frames of each."""
         raise NotImplementedError
@@ -188,7 +191,9 @@ class Recipe(RollsOut):
                 shape = geometry.block_shape(geometry.latent_frames(videos.frames), videos.height, videos.width)
             channels, frames, height, width = shape
             positions, size = self.error_layout(frames)
-            blocks = error_blocks((channels, size, height, width), positions, context.batch.total, self.trainer.precision)
+            # With buckets, the first step may also be a bucket's last, which is short.
+            samples = None if videos is not None and videos.buckets else context.batch.total
+            blocks = error_blocks((channels, size, height, width), positions, samples, self.trainer.precision)
             held = own_positions(positions, context.groups["sp"]) if positions > 1 else range(1)
             self._store = buffer.open(context, blocks, held=held)
         return Recycler(self.recycling, self._store)
