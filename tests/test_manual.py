@@ -20,6 +20,7 @@ from harness.cli.commands import app
 from harness.commands import planning
 from harness.pipeline import bundled
 from harness.testing import run_ranks
+from harness_plugins.video.generate.command import generate
 from tests.manual import DOCS, FENCED, KINDS, PAGES, ROOT, blocks, every, spans, text
 from tests.models import Data, Net
 from tests.packages import offer
@@ -29,6 +30,9 @@ from tests.plugins.video.data.videos import scanned, write_counter
 from tests.support import pipeline, read_metrics, run_ok, target
 
 COMMANDS = typer.main.get_command(app).commands
+OFFERED = typer.Typer(add_completion=False)
+OFFERED.command()(generate)
+GENERATE = typer.main.get_command(OFFERED)
 
 # Any block of YAML or of commands is checked. Each of the other blocks has a test of its own.
 OWN_TESTS = {
@@ -44,11 +48,11 @@ OWN_TESTS = {
     ("pipelines.md", "text"): 1,
     ("plugins.md", "python"): 5,  # in test_public_api.py
     ("resume.md", "text"): 1,
+    ("rollouts.md", "python"): 1,  # in plugins/video/test_prompts.py
     ("sampling.md", "python"): 2,
     ("trainer.md", "python"): 1,  # in trainer/test_ranks.py
     ("training.md", "text"): 1,  # in cli/test_verify.py
     ("video-data.md", "text"): 1,
-    ("video.md", "python"): 1,  # in plugins/video/test_prompts.py
 }
 
 
@@ -114,6 +118,8 @@ def follow(words, install):
             assert all(f'"{option}"' in source for option in options if option.startswith("--"))
         case ["harness", "doctor", *rest]:
             COMMANDS["doctor"].make_context("doctor", rest)
+        case ["harness", "generate", *rest]:
+            planning.read("longlive", GENERATE.make_context("generate", rest).params["overrides"] or ())
         case ["torchrun", *rest]:
             options = torch.distributed.run.parse_args(rest)
             checked = follow([options.training_script, *options.training_script_args], install)
@@ -171,7 +177,7 @@ def test_commands_within_the_text_exist(reader, page):
 
 
 def options_of(command):
-    return [option for each in COMMANDS[command].params for option in each.opts if option.startswith("--")]
+    return [option for each in {**COMMANDS, "generate": GENERATE}[command].params for option in each.opts if option.startswith("--")]
 
 
 def test_the_table_of_commands_has_every_command_argument_and_option():

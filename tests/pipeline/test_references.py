@@ -96,9 +96,11 @@ TABLES = {
         (video.VideoDiffusion, "video.md", "`model.`"),
         *(
             (cls, "video.md", f"`{cls.__name__}` argument")
-            for cls in (video.FrameAutoencoder, video.LatentCache, video.PromptData)
+            for cls in (video.FrameAutoencoder, video.LatentCache)
         ),
-        *((group_of(MODEL[name]), "video.md", f"`model.{name}.`") for name in MODEL_TABLES),
+        (video.PromptData, "rollouts.md", "`PromptData` argument"),
+        (group_of(MODEL["recycling"]), "video.md", "`model.recycling.`"),
+        (group_of(MODEL["rollout"]), "rollouts.md", "`model.rollout.`"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -49,7 +49,7 @@ def test_each_prompt_is_rolled_out_once_and_alike_on_any_layout(predict, tmp_pat
 
 @pytest.mark.ranks
 def test_the_manuals_plugin_scores_each_rollout_once(predict, tmp_path):
-    (tmp_path / "scorer.py").write_text(blocks("video.md", "python")[0])
+    (tmp_path / "scorer.py").write_text(blocks("rollouts.md", "python")[0])
     (tmp_path / "prompts.txt").write_text("a red wave | a blue wave\na green wave\na grey wave\n")
     plugins = {"scorer.Motion": {}}
     result, videos = predict("out", data__source="prompts.txt", trainer__devices=2, plugins=plugins)
