@@ -94,10 +94,9 @@ TABLES = {
         *((find_plugin(name), *place) for name, place in TABLES.items()),
         (video.VideoData, "video-data.md", "setting"),
         (video.VideoDiffusion, "video.md", "`model.`"),
-        *(
-            (cls, "video.md", f"`{cls.__name__}` argument")
-            for cls in (video.FrameAutoencoder, video.LatentCache, video.PromptData)
-        ),
+        (data.Buckets, "video-data.md", "`buckets.`"),
+        (video.FrameAutoencoder, "video.md", "`FrameAutoencoder` argument"),
+        *((cls, "video-data.md", f"`{cls.__name__}` argument") for cls in (video.LatentCache, video.PromptData)),
         *((group_of(MODEL[name]), "video.md", f"`model.{name}.`") for name in MODEL_TABLES),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

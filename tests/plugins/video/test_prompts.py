@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -129,3 +130,39 @@ def test_edited_prompts_are_rolled_out_by_the_same_command(predict, tmp_path):
         (tmp_path / "prompts.txt").write_text(prompt)
         _, videos = predict("run", data__source="prompts.txt")
     assert sorted(videos) == ["0001-blue", "0001-red"]
+
+
+def test_shots_can_differ_in_length(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a | b | c | d\na [3 frames] | a[1 Frame] | c [1 frames]")
+    (batch,) = PromptData(tmp_path / "prompts.txt", 16, 16, shot_frames=[1, 2], batch_size=2).predict_dataloader()
+    assert batch["captions"] == [[*"abcd"], [*"aac"]]
+    assert batch["shot"].tolist() == [[0, 1, 1, 2, 2, 3, 3], [0, 0, 0, 1, 2, 2, 2]]
+
+
+def test_a_folder_of_images_is_read_like_one_of_videos(tmp_path, caplog):
+    (tmp_path / "more").mkdir()
+    for name in ("a.b.png", "a-b.png", "more/c.JPG"):
+        Image.new("RGB", (16, 16)).save(tmp_path / name)
+    files = {"a.b.png.txt": "one", "a-b.TXT": "two", "._a-b.png": "litter", "clip.mp4": "", "prompts.txt": "lost"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(PipelineError, match=r"(?s)data\.source: .*more/c\.JPG has no caption"):
+        shots_of(tmp_path)
+    assert shots_of(tmp_path, skip=["uncaptioned"]) == [["two"], ["one"]]
+    (tmp_path / "more/metadata.csv").write_text("file_name,text\nc.jpg,three | four")
+    assert shots_of(tmp_path) == [["two"], ["one"], ["three", "four"]]
+    assert len({prompt.name for prompt in PromptData(tmp_path, 16, 16).prompts()}) == 3
+    assert "they are videos: clip.mp4" in caplog.text
+    assert "No caption is taken from prompts.txt" in caplog.text
+
+
+@pytest.mark.ranks
+def test_lost_shots_and_cut_captions_are_named_before_the_run(predict, tmp_path):
+    """Blocks have their middles at the frames 4 and 12."""
+    (tmp_path / "prompts.txt").write_text(
+        f"red | grey [2 frames] | blue [9 frames] | green\n{'a ' * 511}\n{'a ' * 512}"
+    )
+    result, _ = predict("out", data__source="prompts.txt", trainer__limit_predict_batches=1)
+    before = result.output.partition("Stage predict")[0]
+    assert re.search(r"leave out shot 2 of 0001-\S+, shot 4 of 0001-\S+\. Raise", before), result.output
+    assert re.search(r"shorten those of 0003-\S+ \(513 tokens\)\n", before), result.output
