@@ -23,6 +23,8 @@ from harness_plugins.video.wan.flow import Flow
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 HEIGHT, WIDTH = 32, 64
+PIXELS = 5e-5
+"""Guidance and the decoder enlarge the rounding of a pass to about 1e-5."""
 CAPTIONS = ["a red wave", "a blue blurred wave"]
 
 
@@ -215,7 +217,7 @@ def test_samples_are_the_stock_pipelines_for_the_same_noise(request, model, give
     module, images = sample(folder, rollout, experts=experts)
     first_frame = picture(images[1, :, 0]) if given else None
     expected = stock_video(stock_pipeline(folder, given), 1, module.noise(0, 3), first_frame, guidance_scale_2=second)
-    torch.testing.assert_close(module.pieces[0][1], expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(module.pieces[0][1], expected, atol=PIXELS, rtol=0)
 
 
 @pytest.mark.parametrize("model", ["wan22", "a14b_i2v"])
@@ -226,7 +228,7 @@ def test_a_chained_clip_is_the_stock_pipelines_from_the_last_frame_before_it(req
     first = stock_video(pipeline, 0, module.noise(0, 2), picture(images[0, :, 0]))
     second = stock_video(pipeline, 0, module.noise(1, 2), first[None, :, -1] / 2 + 0.5)
     expected = torch.cat([first[:, :-1], second], dim=1)
-    torch.testing.assert_close(torch.cat(module.pieces, dim=2)[0], expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(torch.cat(module.pieces, dim=2)[0], expected, atol=PIXELS, rtol=0)
     assert module.denoising_steps() == 8
 
 
@@ -254,9 +256,8 @@ def test_the_errors_of_one_step_corrupt_the_latents_the_noise_and_the_given_fram
 
     targets = noise - latents_of(pipeline, next(iter(data))["video"])
     squares = (velocity - targets).square()
-    assert record.losses[1] == pytest.approx(
-        (squares[0, :, made].mean() + squares[1, :, made.start : 3].mean()) / 2, rel=1e-5
-    )
+    loss = (squares[0, :, made].mean() + squares[1, :, made.start : 3].mean()) / 2
+    assert record.losses[1] == pytest.approx(loss.item(), rel=1e-5)
 
     clean = latents_of(pipeline, video * (torch.arange(13) < 5)[:, None, None])[0]
     added = (inputs[0, 8:] - clean) if model == "i2v" else (inputs[0, :, :2] - clean[:, :2])

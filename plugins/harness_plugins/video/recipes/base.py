@@ -90,9 +90,9 @@ class Recipe(RollsOut):
         return (HIGH,)
 
     def configure_model(self) -> None:
+        self.check_model(self.variant, self.geometry)
         if hasattr(self, self.trained[0]):
             return
-        self.check_model(self.variant, self.geometry)
         with self.same_on_all_ranks():
             for part in self.trained:
                 self.add_module(part, self.build_transformer(self.network, part, self.lora))
