@@ -152,8 +152,9 @@ class LatentCache(LightningDataModule):
         contents = self.videos.digests(dataset.samples)
         present, keys, uncleaned = set(self.folder.glob("*.safetensors")), [], []
         for index, sample in enumerate(dataset.samples):
-            settings = ((), *dataset.shape(index), dataset.fps, False, dataset.cut_prefix, dataset.cut_frames)
-            settings += (tuple(dataset.blocks),) if dataset.blocks else ()
+            # These are the fields that the first release's `ClipDataset` had, and then the later ones where set.
+            marks = (dataset.cut_prefix, dataset.cut_frames, *(dataset.blocks or ()))
+            settings = ((), *dataset.shape(index), dataset.fps, False, *marks)
             times = [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, sample.files)]
             by_times = ((module.fingerprint_by_times, settings), prompts, times, sample.captions)
             facts = (

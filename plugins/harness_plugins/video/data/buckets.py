@@ -13,6 +13,7 @@ import harness
 Size = tuple[int, int]
 """Height and width."""
 
+USUAL_RATIOS = ("21:9", "16:9", "4:3", "1:1", "3:4", "9:16")
 SAME_RATIO = 1.05
 """Aspect ratios that differ by less than this factor share one bucket."""
 RATIO = re.compile(r"(\d+(?:\.\d+)?)(?:\s*[:/x]\s*(\d+(?:\.\d+)?))?")
@@ -30,8 +31,8 @@ class Shape(NamedTuple):
 class Buckets:
     """The settings under `data.buckets`: which clips there may be besides those of `frames` x `height` x `width`."""
 
-    ratios: tuple[str, ...] = ("21:9", "16:9", "4:3", "1:1", "3:4", "9:16")
-    """Width to height. Each gets a size of about `height` x `width` pixels."""
+    ratios: tuple[str, ...] | None = None
+    """Width to height; by default `USUAL_RATIOS`. Each gets a size of about `height` x `width` pixels."""
     frames: tuple[PositiveInt, ...] = ()
     """Shorter lengths. 1 is for still images."""
     multiple: PositiveInt | None = None
@@ -42,7 +43,7 @@ class Buckets:
         # A model that takes the given size takes any multiple of this, so there is no need to ask the model.
         multiple = self.multiple or math.gcd(height, width, 32)
         sizes = [(height, width)]
-        for ratio in map(_parse_ratio, self.ratios):
+        for ratio in map(_parse_ratio, USUAL_RATIOS if self.ratios is None else self.ratios):
             size = _size_of(ratio, height * width, multiple)
             if all(_factor(size[1] / size[0], other[1] / other[0]) > SAME_RATIO for other in sizes):
                 sizes.append(size)

@@ -14,13 +14,13 @@ Timed = tuple[float, av.VideoFrame]
 
 def deinterlaced(frames: Iterable[Timed]) -> Iterator[Timed]:
     """`frames`, each of those that are marked as interlaced showing only its first moment."""
-    for (interlaced, *layout), run in groupby(frames, key=_kind):
+    for (interlaced, layout), run in groupby(frames, key=_kind):
         yield from _filtered(run, *layout) if interlaced else run  # noqa: B031 (only one branch reads it)
 
 
-def _kind(timed: Timed) -> tuple[bool, int, int, str]:
+def _kind(timed: Timed) -> tuple[bool, tuple[int, int, str]]:
     frame = timed[1]
-    return frame.interlaced_frame, frame.width, frame.height, frame.format.name
+    return frame.interlaced_frame, (frame.width, frame.height, frame.format.name)
 
 
 def _filtered(frames: Iterable[Timed], width: int, height: int, pixel_format: str) -> Iterator[Timed]:

@@ -59,6 +59,9 @@ class VideoData(LightningDataModule):
         align_cuts: The video frames of a block. Shots are trimmed at their ends so that cuts lie between blocks.
     """
 
+    may_change_on_resume = ("skip",)
+    """It only decides whether a fault stops the run. Were it fixed, one faulty new file would block a finished run."""
+
     def __init__(
         self,
         root: Path,

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 LONGEST = 120
 """Bytes in a name, which leaves room for a prefix and a suffix within a file system's 255."""
+TAKEN = ("loss-and-drift",)
+"""The pictures that a stage writes beside those of its rollouts."""
 
 
 def printable(text: str) -> str:
@@ -34,7 +36,7 @@ def safe_names(paths: Sequence[str]) -> list[str]:
 def unique_names(paths: Sequence[str], name_of: Callable[[str], str]) -> list[str]:
     """The name of each path, with a hash after those that would name one file."""
     plain = [name_of(path) for path in paths]
-    counts = Counter(map(_as_on_disk, plain))
+    counts = Counter(map(_as_on_disk, [*plain, *TAKEN]))
     repeats: Counter[str] = Counter()
     names = []
     for path, name in zip(paths, plain, strict=True):

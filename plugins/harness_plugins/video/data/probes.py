@@ -98,8 +98,7 @@ def _progress() -> Progress:
 
 
 def _load(path: Path) -> dict[str, list[Any]]:
-    size = 2 + len(Timeline._fields)
     try:
-        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == size}
+        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == 7}
     except (OSError, ValueError, TypeError, AttributeError):  # a cache that is absent or damaged is made again
         return {}

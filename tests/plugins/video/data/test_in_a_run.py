@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 import harness
 from harness_plugins.video.data import VideoData
 from tests.plugins.video.data.videos import numbers, write_counter
-from tests.support import harness_cli
+from tests.support import harness_cli, pipeline, run_ok, target
 
 pytestmark = pytest.mark.ranks
 
@@ -41,12 +41,12 @@ class Spoilt(VideoData):
 @pytest.fixture
 def run(tmp_path):
     def run(name, devices, data="harness_plugins.video.data.VideoData", **settings):
-        pipeline = {
+        content = {
             "model": {"_target_": f"{__name__}.Watcher"},
             "data": {"_target_": data, "root": "clips", "frames": 4, "height": 16, "width": 32, **settings},
             "trainer": {"accelerator": "cpu", "devices": devices, "max_epochs": 2},
         }
-        (tmp_path / f"{name}.yaml").write_text(json.dumps(pipeline))
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(content))
         return harness_cli("run", f"{name}.yaml", cwd=tmp_path, timeout=120)
 
     return run
@@ -71,3 +71,21 @@ def test_a_fault_found_on_the_ranks_ends_the_run_with_a_message(run):
     assert result.status == 2, result.output
     assert result.output.count("[red]a.mp4: it is empty") == 1
     assert "Traceback" not in result.output
+
+
+class Sampler(Watcher):
+    def predict_step(self, batch):
+        (harness.context(self.trainer).folder / f"{batch['name'][0]}.seen").touch()
+
+
+def test_new_videos_block_no_sampling_from_a_finished_run_even_if_one_is_faulty(tmp_path):
+    write_counter(tmp_path / "clips/old.mp4", 4)
+    data = target(VideoData, root="clips", frames=4, height=16, width=32)
+    stages = {"train": {"action": "fit"}, "sample": {"action": "predict", "weights_from": "train"}}
+    sections = {"model": target(Sampler), "data": data, "plugins": {"video": {}}, "stages": stages}
+    job = pipeline(tmp_path, 1, trainer={"max_epochs": 1}, **sections)
+    run_ok(job, cwd=tmp_path)
+    write_counter(tmp_path / "clips/new.mp4", 4)
+    write_counter(tmp_path / "clips/short.mp4", 2)
+    assert "Stage train is finished" in run_ok(job, "data.skip=[short]", cwd=tmp_path)
+    assert sorted(file.stem for file in tmp_path.glob("run/sample/*.seen")) == ["new", "old"]

@@ -93,6 +93,11 @@ def test_videos_outside_of_the_table_or_of_the_shots_are_named(make_folder, capl
     assert "list.csv does not list them: video/s/0.mp4" in caplog.text
 
 
+def test_no_two_outputs_share_a_name(make_folder):
+    samples = scanned(make_folder("a.mp4", "A.mov", "loss-and-drift.mp4")).dataset().samples
+    assert len({"loss-and-drift", *(sample.name.lower() for sample in samples)}) == 4
+
+
 def test_a_folder_of_stills_says_how_to_use_them(make_folder):
     with pytest.raises(harness.PipelineError, match=r"holds no videos.*stills: a\.png.*add 1 to `data.buckets.frames`"):
         scanned(make_folder({"a.png": ""}))
