@@ -37,7 +37,9 @@ class StageProgress(ProgressBar):
         self._start(trainer.global_step, total if total > 0 else math.inf)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._update(trainer.global_step)
+        # Within a step, a batch may have been all padding, and have logged a mean over nothing.
+        if trainer.accumulate_grad_batches == 1 or trainer.global_step != self._done:
+            self._update(trainer.global_step)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
