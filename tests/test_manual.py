@@ -177,7 +177,8 @@ def test_commands_within_the_text_exist(reader, page):
 
 
 def options_of(command):
-    return [option for each in {**COMMANDS, "generate": GENERATE}[command].params for option in each.opts if option.startswith("--")]
+    parameters = (GENERATE if command == "generate" else COMMANDS[command]).params
+    return [option for each in parameters for option in each.opts if option.startswith("--")]
 
 
 def test_the_table_of_commands_has_every_command_argument_and_option():

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeGuard
 
+import torch
+
 import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_captions, warn_of_lost_shots
@@ -13,7 +15,7 @@ from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.previews import fixed_prompts
-from harness_plugins.video.rollout.prompts import PromptData
+from harness_plugins.video.rollout.prompts import PromptData, prompt_item
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
 
@@ -52,12 +54,16 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
-            warn_of_lost_shots(prompts, module)
+            no_frames = torch.zeros(3, 0, 0, 0)
+            items = (prompt_item(each.name, each.text, no_frames, prompts.shot_frames) for each in prompts.prompts())
+            warn_of_lost_shots(items, module)
             _check_captions(stage, ((each.name, shot) for each in prompts.prompts() for shot in each.shots))
             return prompts.fingerprint()
         if stage.action in ("fit", "validate"):
             data = stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
-            for prompt in fixed_prompts(module.rollout, data):
+            previews = fixed_prompts(module.rollout, data)
+            warn_of_lost_shots(previews, module)
+            for prompt in previews:
                 given = prompt["video"].shape[1]
                 name = "preview_prompts" if module.rollout.preview_prompts and not given else "preview_source"
                 module.check_given(module.variant, given, f"model.rollout.{name}")

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 
 import harness
 from harness_plugins.gather_buffer import GatherBuffer
-from harness_plugins.video.data import VideoData
+from harness_plugins.video.data import VideoData, VideoItem
 from harness_plugins.video.data.names import first_few, printable
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.recipes.base import Recipe
-from harness_plugins.video.rollout.prompts import PromptData, split_shots
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.sources import Sources
 from harness_plugins.video.wan.text import TOKENS, clean
@@ -53,7 +52,7 @@ def _keys_by_position(plugin: object) -> bool:
     return isinstance(plugin, GatherBuffer) and plugin.settings.by_position
 
 
-def warn_of_lost_shots(data: PromptData, module: Recipe) -> None:
+def warn_of_lost_shots(prompts: Iterable[VideoItem], module: Recipe) -> None:
     """Name the shots that begin after the rollout's end or, block by block, lie in the middle of no block."""
     geometry, frames = module.geometry, module.rollout.frames
     seen = range(frames)
@@ -62,10 +61,10 @@ def warn_of_lost_shots(data: PromptData, module: Recipe) -> None:
         blocks = -(-geometry.latent_frames(frames) // size)
         seen = range(size // 2 * stride, blocks * size * stride, size * stride)
     lost = []
-    for prompt in data.prompts():
-        captions, shots = split_shots(prompt.text, data.shot_frames)
+    for prompt in prompts:
+        name, captions, shots = prompt["name"], prompt["captions"], prompt["shot"]
         shown = {*shots[seen.start : seen.stop : seen.step].tolist(), int(shots[min(seen[-1], len(shots) - 1)])}
-        lost += [f"shot {number + 1} of {prompt.name}" for number in range(len(captions)) if number not in shown]
+        lost += [f"shot {number + 1} of {name}" for number in range(len(captions)) if number not in shown]
     if lost:
         remedy = "Raise `model.rollout.frames`, or change the shots' lengths: each needs a block or more"
         logger.warning("Rollouts of %d frames leave out %s. %s", frames, printable(first_few(lost)), remedy)

@@ -12,7 +12,6 @@ from torch.nn.functional import pad
 
 import harness
 from harness_plugins.video.recipes.base import Generators, Recipe, Starts
-from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.recipes.optimizer import AdamW
 from harness_plugins.video.recipes.recycling import Proportion, Recycling
 from harness_plugins.video.recipes.whole_clips import ClipObjective
@@ -20,6 +19,7 @@ from harness_plugins.video.rollout.base import Start
 from harness_plugins.video.rollout.chained import ClipRollout, ClipSampler
 from harness_plugins.video.wan.adapters import LoRA
 from harness_plugins.video.wan.bidirectional import BidirectionalWanTransformer
+from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.conditions import Condition, InChannels, InPlace
 from harness_plugins.video.wan.flow import TIMESTEPS, Flow
 from harness_plugins.video.wan.geometry import Geometry

@@ -9,7 +9,7 @@ MOVED = {
     "cache_encoder": "cache.encoder",
     "cache_files": "cache.files",
     "chance": "recipes.chance",
-    "clips": "recipes.clips",
+    "clips": "wan.clips",
     "codec": "wan.codec",
     "encoders": "wan.encoders",
     "film": "rollout.film",

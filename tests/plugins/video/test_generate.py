@@ -125,8 +125,19 @@ def test_a_run_and_its_export_make_the_same_video_from_anywhere(project, tmp_pat
 @pytest.mark.ranks
 def test_a_pretrained_pipeline_makes_a_video_from_an_image(wan22, project, tmp_path):
     short = ("data.height=32", "data.width=64", "model.rollout={frames: 5, steps: 3}")
-    output = cli(tmp_path, "generate", wan22, "a wave", "--image", project / "red.png", "-o", "a.mp4", *short)
+    output = cli(
+        tmp_path,
+        "generate",
+        wan22,
+        "a wave [9 frames] | a late wave",
+        "--image",
+        project / "red.png",
+        "-o",
+        "a.mp4",
+        *short,
+    )
     assert "Making 5 frames of 64 x 32, 1 of them given" in output
+    assert "leave out shot 2 of video" in output
     assert "3/3" in output
     with av.open(tmp_path / "a.mp4") as video:
         stream = video.streams.video[0]
@@ -168,7 +179,7 @@ def test_a_request_takes_the_end_of_a_clip_and_the_shape_of_a_portrait(clips, tm
         ("clips -o a.mp4", "is no run folder, no export"),
         ("run -o a.mp4 --stage encode", "use --stage with one of train"),
         ("wan -o a.mp4 --weights ema", "choose within a run folder"),
-        ("wan -o a.mp4 --image red.png", "a T2V model cannot start from given frames; leave out --image"),
+        ("wan -o a.mp4 --image red.png", "a T2V model cannot start from given frames"),
         ("run -o a.mp4 --clip train.yaml", "name a file that a player can show"),
         ("run -o a.mp4 --clip clips/clip-0.mp4 data.clip_frames=9", "none would be made"),
         ("run -o a.mp4 data.height=20", "use 16 or 32"),

@@ -12,9 +12,9 @@ from harness.manager import Hooks
 from harness.pipeline import load
 from harness_plugins.gather_buffer import GatherBuffer
 from harness_plugins.video.recipes.chance import Chance
-from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.recipes.objective import Objective
 from harness_plugins.video.recipes.recycling import Recycler, Recycling, error_blocks
+from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.flow import Flow
 from harness_plugins.video.wan.text import Texts
 from tests.plugins.video import tiny

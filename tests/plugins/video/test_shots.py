@@ -8,11 +8,11 @@ import torch
 
 from harness.commands import planning
 from harness.testing import run_ranks
-from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.rollout.causal import causal_blocks
 from harness_plugins.video.rollout.prompts import split_shots
 from harness_plugins.video.rollout.sampler import Rollout, Sampler
 from harness_plugins.video.wan.attention import Attention
+from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.rotary import rotate
 from tests.plugins.video import tiny
 from tests.plugins.video.references import attend
@@ -116,10 +116,9 @@ def captions_of_blocks(captions, shot, prefix, datas_prefix=""):
     return told, clips.cuts(2)[0]
 
 
-def test_a_cut_moves_to_the_nearest_block_boundary_and_marks_one_block(caplog):
+def test_a_cut_moves_to_the_nearest_block_boundary_and_marks_one_block():
     shots = split_shots("a [7 frames] | b [26 frames] | lost [2 frames] | b [4 frames] | c", 81)
     assert captions_of_blocks(*shots, "Cut. ") == (["a", "Cut. b", "b", "b", "Cut. b", "Cut. c", "c"], [1, 4, 5])
-    assert "The shot 'lost' is left out" in caplog.text
 
 
 @pytest.mark.parametrize(("prefix", "marked"), [("", "Now b"), ("Now ", "Now b"), ("Cut. ", "Cut. b")])

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import harness
+from harness_plugins.video.clip_checks import warn_of_lost_shots
 from harness_plugins.video.data import VideoItem, collate, read_image
 from harness_plugins.video.data.container import UnreadableVideo
 from harness_plugins.video.data.dataset import from_bytes
@@ -160,26 +161,14 @@ class Generation:
         assert stage.data is not None
         request: Request = stage.data.build()
         module.rollout = request.settings(module)
-        request.item(module.geometry, module.rollout)
-        _check_start(module)
+        module.check_model(module.variant, module.geometry)
+        warn_of_lost_shots([request.item(module.geometry, module.rollout)], module)
         if request.prompt.strip() and module.sources.pretrained is None:
             logger.warning("This model has no text encoder, so the prompt changes nothing.")
 
     @harness.hookimpl
     def harness_callbacks(self) -> list[Callback]:
         return [_Steps()]
-
-
-def _check_start(module: Recipe) -> None:
-    try:
-        module.check_model(module.variant, module.geometry)
-    except harness.PipelineError as error:
-        if error.problems[0].key != "model.rollout.given":
-            raise
-        # The recipe's remedy is to change a setting that this command sets itself.
-        reason = error.problems[0].message.partition("; ")[0]
-        remedy = "leave out --image or --clip, or change it" if module.rollout.given else "add --image or --clip"
-        raise harness.PipelineError(f"{reason}; {remedy}") from None
 
 
 class _Steps(Callback):
@@ -194,17 +183,17 @@ class _Steps(Callback):
             progress.TimeRemainingColumn(),
         )
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         logging.disable(logging.NOTSET)  # A rank says which weights it takes, whatever its launcher holds back.
 
-    def on_predict_batch_start(self, trainer: Trainer, module: Any, batch: Any, *_: Any, **__: Any) -> None:
+    def on_predict_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
         if not trainer.is_global_zero:
             return
         given, height, width = batch["video"].shape[2:]
         start = f", {given} of them given" if given else ""
-        logger.info("Making %d frames of %d x %d%s.", module.rollout.frames, width, height, start)
-        task = self._bar.add_task("", total=module.denoising_steps())
-        module.on_denoising_step = lambda: self._bar.advance(task)
+        logger.info("Making %d frames of %d x %d%s.", pl_module.rollout.frames, width, height, start)
+        task = self._bar.add_task("", total=pl_module.denoising_steps())
+        pl_module.on_denoising_step = lambda: self._bar.advance(task)
         self._bar.start()
         self._bar.console.show_cursor(True)  # A killed rank could not bring it back.
 

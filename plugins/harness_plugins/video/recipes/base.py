@@ -14,13 +14,13 @@ import harness
 from harness_plugins.gather_buffer import GatherBuffer, Store
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
-from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.recipes.objective import own_positions
 from harness_plugins.video.recipes.optimizer import AdamW
 from harness_plugins.video.recipes.recycling import Recycler, Recycling, error_blocks
 from harness_plugins.video.rollout.base import RollsOut
 from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.adapters import LoRA
+from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.flow import Flow
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.sources import Sources

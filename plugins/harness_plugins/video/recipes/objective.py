@@ -11,9 +11,9 @@ from torch import Tensor
 
 import harness
 from harness_plugins.video.recipes.chance import Chance
-from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.recipes.recycling import Corrupted, Recycler
 from harness_plugins.video.wan.attention import TeacherForcing
+from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.flow import TIMESTEPS, Flow
 from harness_plugins.video.wan.transformer import CausalWanTransformer
 

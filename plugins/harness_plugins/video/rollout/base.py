@@ -1,6 +1,5 @@
 """What all recipes share of a rollout: from a batch to its files, in `predict` stages and in previews."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,14 +12,12 @@ from torch import Tensor
 import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoItem, collate
-from harness_plugins.video.recipes.clips import Clips
 from harness_plugins.video.rollout import previews
 from harness_plugins.video.rollout.film import Film, Written
 from harness_plugins.video.rollout.sampler import Rollout
+from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.text import Texts, embed
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -206,7 +203,6 @@ class RollsOut(WithEncoders):
         for index in range(real if writes else 0):
             own_truth = None if truth is None else truth[index][:, batch["valid"][index]]
             films.append(Film(folder, batch["name"][index], settings, own_truth, batch["captions"][index]))
-            _warn_of_late_shots(batch, index, settings.frames)
         return Film.record(films, pieces, settings.frames)
 
     def _start(self, batch: Mapping[str, Any]) -> Start:
@@ -224,12 +220,3 @@ class RollsOut(WithEncoders):
 
         negative = clips.texts([settings.negative_prompt] * len(names)) if guided else None
         return Start(batch, clips, negative, noise, context.groups["sp"], self.on_denoising_step)
-
-
-def _warn_of_late_shots(batch: Mapping[str, Any], index: int, frames: int) -> None:
-    shots, has_frames = batch["shot"][index].tolist(), batch["valid"].shape[1]
-    if has_frames >= len(shots):  # A clip, of which a rollout may well cover only a part.
-        return
-    for shot in sorted(set(shots) - set(shots[:frames])):
-        message = "%s ends before its shot %r begins; raise `model.rollout.frames`, or shorten the shots before it."
-        logger.warning(message, batch["name"][index], batch["captions"][index][shot])

@@ -1,6 +1,5 @@
 """The rollout of a block-causal recipe: from a `Start` to blocks of latents."""
 
-import logging
 import math
 from collections.abc import Iterator
 
@@ -11,16 +10,12 @@ from harness_plugins.video.rollout.sampler import Rollout, Sampler
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.transformer import CausalWanTransformer
 
-logger = logging.getLogger(__name__)
-
 
 def causal_blocks(
     transformer: CausalWanTransformer, settings: Rollout, block_frames: int, shift: float, start: Start
 ) -> Iterator[Tensor]:
     """Blocks [B, C, block_frames, H, W] without end, starting with the given frames."""
     clips, cuts = start.clips, start.clips.cuts(block_frames)
-    for caption in clips.lost_captions(block_frames):
-        logger.warning("The shot %r is left out, since it covers the middle of no block; lengthen it.", caption)
 
     def text(block: int) -> Tensor:
         captions = zip(clips.captions_at(block, block_frames), cuts, strict=True)

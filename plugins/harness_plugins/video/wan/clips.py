@@ -11,7 +11,7 @@ from harness_plugins.video.wan.text import Texts
 
 @dataclass(frozen=True)
 class Clips:
-    """An encoded batch. `VideoDiffusion` builds it from pixels or from the cache, for the loss and for rollouts."""
+    """An encoded batch. A recipe builds it from pixels or from the cache, for the loss and for rollouts."""
 
     latents: Tensor
     """[B, C, T, H, W]"""
@@ -46,11 +46,6 @@ class Clips:
             ]
             for captions, shots in zip(self.captions, self._shots_by_block(block_frames), strict=True)
         ]
-
-    def lost_captions(self, block_frames: int) -> list[str]:
-        """Those of shots that are so short that no block takes them."""
-        samples = zip(self.captions, self._shots_by_block(block_frames), strict=True)
-        return [caption for captions, used in samples for shot, caption in enumerate(captions) if shot not in used]
 
     def _shots_by_block(self, block_frames: int) -> list[tuple[int, ...]]:
         """For each sample, the shot of each block up to one from which on nothing changes."""
