@@ -43,7 +43,7 @@ def stand_in(dry_run: harness.DryRun) -> list[Callback]:
         return []
     module.start_from, module.writes_rollouts = [], False
     if isinstance(module, VideoFinetune):
-        return [_OneClip(module, dry_run)]
+        return [_OneClip(module, dry_run), _StateOfBothExperts()]
     return [_ShortRollout(module, dry_run)] if isinstance(module, VideoDiffusion) else []
 
 
@@ -264,3 +264,15 @@ class _OneClip(Callback):
 
     def _repeat(self, times: int) -> None:
         self._dry_run.repeats = times
+
+
+class _StateOfBothExperts(Callback):
+    """A step trains one of A14B's experts, so the few of a dry run may never give the other its optimizer state."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if len(module.trained) == 1:
+            return
+        (optimizer,) = trainer.optimizers
+        for each in (each for group in optimizer.param_groups for each in group["params"]):
+            moments = {name: torch.zeros_like(each) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[each] = {"step": torch.zeros((), device=each.device), **moments}
