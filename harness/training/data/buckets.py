@@ -1,21 +1,18 @@
 """Samples that can share a batch only with their like, such as clips of one size or texts of one length."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import Sampler
 
-from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.hookspecs import Share
-from harness.training.context import Context
 from harness.training.data.loader import EpochStart
 from harness.training.data.order import Batches
 from harness.training.data.samplers import SizedIterable
-from harness.training.data.sharded import BatchSharding, ShardedLoader
+from harness.training.data.sharded import ShardedLoader
 
 
 class BucketSampler(Sampler[list[int]]):
@@ -55,13 +52,10 @@ class BucketedLoader(ShardedLoader):
     base class knows as a batch of the source is a step here; in evaluation, a global micro-batch.
     """
 
-    def __init__(
-        self, original: DataLoader[Any], context: Context, control: Group, loop: str, sharding: BatchSharding
-    ) -> None:
-        # The sampler has no state that a resume would have to rebuild by going through the earlier epochs.
-        super().__init__(original, context, control, loop, replace(sharding, replays=False))
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         # Lightning asks for the length before the first epoch begins, for `estimated_stepping_batches` among others.
-        self._draw_steps(context.stage.trainer.get("accumulate_grad_batches") or 1)
+        self._draw_steps(self.context.stage.trainer.get("accumulate_grad_batches") or 1)
         self._batches = self._source
 
     def begin(self, position: EpochStart) -> None:
