@@ -8,9 +8,10 @@ data:
   _target_: harness_plugins.video.VideoData
   root: clips
   frames: 81          # 21 latent frames
-  min_frames: 21
+  min_frames: 17
   height: 480
   width: 832
+  buckets: {ratios: ["16:9", "1:1", "9:16"], frames: [1, 17, 33]}    # stills are clips of one frame
   fps: 16
   num_workers: 4
   val_share: 0.02
@@ -18,7 +19,7 @@ data:
 model:
   _target_: harness_plugins.video.VideoFinetune
   pretrained: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
-  lora: {rank: 32, alpha: 32}       # null trains all weights
+  lora: {rank: 32, alpha: 32}    # null trains all weights
   activation_checkpointing: true
   motion_frames: 1
   optimizer: {lr: 1e-4, warmup_steps: 50}

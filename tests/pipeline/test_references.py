@@ -21,6 +21,8 @@ from harness_plugins.distvae import SplitVAE
 from harness_plugins.gather_buffer import Store
 from harness_plugins.video import data
 from harness_plugins.video.data import columns, tree
+from harness_plugins.video.rollout.chained import ClipRollout
+from harness_plugins.video.wan.start_from import StartFrom
 from tests.manual import PAGES, ROOT, spans, text
 
 PLUGINS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["harness.plugins"]
@@ -83,6 +85,7 @@ TABLES = {
     "ema": ("training.md", "`ema` setting"),
     "tensor_parallel": ("large-models.md", "`tensor_parallel` setting"),
     "compile": ("compile.md", "`compile` setting"),
+    "video": ("video.md", "`video` setting"),
     "shard_padding": ("sampling.md", "`shard_padding` setting"),
     "gather_buffer": ("gather-buffer.md", "setting"),
 }
@@ -94,6 +97,7 @@ TABLES = {
         *((find_plugin(name), *place) for name, place in TABLES.items()),
         (video.VideoData, "video-data.md", "setting"),
         (video.VideoDiffusion, "video.md", "`model.`"),
+        (StartFrom, "video.md", "`start_from` entry"),
         (data.Buckets, "video-data.md", "`buckets.`"),
         (video.FrameAutoencoder, "video.md", "`FrameAutoencoder` argument"),
         *((cls, "video-data.md", f"`{cls.__name__}` argument") for cls in (video.LatentCache, video.PromptData)),
@@ -114,10 +118,19 @@ def test_a_table_has_all_settings_with_their_defaults(owner, page, header):
 
 
 def test_the_settings_outside_of_such_tables_are_listed():
-    assert set(PLUGINS) - set(TABLES) == {"distvae", "video"}
+    assert set(PLUGINS) - set(TABLES) == {"distvae"}
     assert listed("distvae.md", "setting") == set(settings(find_plugin("distvae")))
-    assert set(re.findall(r"\bplugins\.video\.(\w+)", text("video.md"))) == set(settings(find_plugin("video")))
     assert listed("drift-study.md", "`DriftStudy` argument") == set(settings(video.DriftStudy))
+
+
+def test_the_tables_of_finetuning_have_all_that_it_adds_or_changes():
+    page, shared = "video-finetune.md", defaults_of(group_of(MODEL["rollout"]))
+    header, defaults = "`VideoFinetune` argument", defaults_of(video.VideoFinetune)
+    assert listed(page, header) == set(defaults)
+    assert wrong_defaults(table(page, header)[1:], defaults) == {}
+    header, defaults = "`VideoFinetune`'s `rollout`", defaults_of(ClipRollout)
+    assert listed(page, header) == {name for name, each in defaults.items() if each != shared.get(name, ...)}
+    assert wrong_defaults(table(page, header), defaults) == {}
 
 
 def test_the_keys_of_a_pipeline():
@@ -149,6 +162,8 @@ def exists(key):
         return path[0] in (*trainer_signature().parameters, "_target_") or hasattr(Trainer, path[0])
     else:
         known = settings(SECTIONS[section]) if section in SECTIONS else {}
+    if section == "model":
+        known = {**known, **settings(video.VideoFinetune)}
     for name in path:
         if name not in known:
             return False

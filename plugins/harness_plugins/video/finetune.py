@@ -278,8 +278,13 @@ class VideoFinetune(Recipe):
             _lengthened(latents, self.geometry.latent_frames(frames)), torch.full((batch,), latents.shape[2])
         )
 
+    @property
+    def uses_pretrained_scheduler(self) -> bool:
+        """A model without a pipeline has none, and samples with UniPC as the stock ones do."""
+        return self.rollout.scheduler == "pretrained" and self.sources.pretrained is not None
+
     def _new_scheduler(self) -> Any:
-        if self.rollout.scheduler != "pretrained" or self.sources.pretrained is None:
+        if not self.uses_pretrained_scheduler:
             return self.rollout.new_scheduler(self.flow.shift, self.device)
         scheduler = self._pretrained_scheduler.from_config(self._pretrained_scheduler.config)
         scheduler.set_timesteps(self.rollout.steps, device=self.device)

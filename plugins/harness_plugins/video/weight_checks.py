@@ -5,6 +5,7 @@ from pathlib import Path
 
 import harness
 from harness_plugins.video.checks import builds
+from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.wan.longlive import LongLiveFile
 
@@ -16,6 +17,8 @@ def check_weights(stage: harness.Stage) -> str | None:
     module: Recipe = stage.model.build()
     for part in module.variant.transformers:
         module.origin(part, module.lora if part in module.trained else None)
+    if isinstance(module, VideoFinetune) and module.uses_pretrained_scheduler:
+        module.sources.load_scheduler()  # Otherwise the first preview would be the first to ask for its file.
     for each in stage.weights_from:
         if each.submodule in module.variant.transformers and each.submodule not in module.trained:
             message = "this expert is not trained here, so no checkpoint would keep its weights; export them, and name "

@@ -1,4 +1,4 @@
-"""The configs of the two Wan pipelines at full size, without weights.
+"""The configs of the Wan pipelines at full size, without weights.
 
 They are written from the models' published sizes, and `test_estimate.py` checks their parameter counts.
 """
@@ -46,6 +46,7 @@ CONFIGS = {
         "text_encoder": TEXT_ENCODER,
     },
 }
+CONFIGS["wan-finetune"] = CONFIGS["wan-1.3b-lora"]
 
 
 def save_configs(folder, pipeline):

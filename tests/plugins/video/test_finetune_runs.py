@@ -44,6 +44,7 @@ SHORT = {
         "lora": {"rank": 2},
         "optimizer": {"lr": 0.02, "warmup_steps": 0},
     },
+    "data__buckets": {"ratios": [], "frames": [1, 5]},
     "model__rollout": {"frames": 12, "clip_frames": 9, "given": 1, "steps": 2},
     "plugins__gather_buffer": {"buckets": 1, "capacity": 4},
 }

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from harness_plugins.video.wan.longlive import load_longlive
 from harness_plugins.video.wan.variant import HIGH, LOW, Variant
 
 Config = dict[str, Any]
+
+logger = logging.getLogger(__name__)
 
 _ENCODERS = ("vae", "text_encoder", "tokenizer", "image_encoder", "image_processor")
 _CONFIG_FILES = {
@@ -55,10 +58,15 @@ class Sources:
 
     def variant(self, *, download: bool = True) -> Variant:
         """Reads configs only, as `geometry` does."""
-        index = self._optional_json("model_index.json", download)
         if self.transformer is not None:
             # A model that trains from scratch can learn to take frames, and has no second expert.
             return Variant.of({"expand_timesteps": True}, self.transformer, has_second=False)
+        index = self._optional_json("model_index.json", download)
+        if self.pretrained is not None and not index and not self._local_folder():
+            logger.warning(
+                "Cannot get the model_index.json of %s, so it is taken to be T2V or I2V with one transformer.",
+                self.pretrained,
+            )
         transformer = self._optional_json(_config_file(HIGH), download)
         return Variant.of(index, transformer, has_second=self._lists(_config_file(LOW), download))
 
