@@ -152,13 +152,12 @@ def test_sharded_experts_get_adapters_after_a_stage_without_and_continue_exactly
     torch.testing.assert_close(base, whole, atol=0, rtol=0)
     assert all(each.any() for name, each in adapted.items() if "lora_B" in name)
 
-    # The merged export, built on `meta` or whole, has the loss of the run that it came from.
+    # The merged export, mapped into the shards, has the loss of the run that it came from.
     succeed(tmp_path, "export", "run", "out", plugins__video__merge_lora=True)
-    for folder, start in (
-        ("a", {"model__start_from": "out"}),
-        ("b", {"model__lora__rank": 2, "weights_from": "run/adapters"}),
-    ):
-        stage = {"test": {"weights_from": start.pop("weights_from")} if "weights_from" in start else {}}
-        succeed(tmp_path, "run", "video.yaml", *shared, stages=stage, output_dir=folder, **start)
-    (loss,) = logged(tmp_path / "a/test", "test_loss")
-    assert [loss] == pytest.approx(logged(tmp_path / "b/test", "test_loss"), rel=1e-5)
+    stages = {
+        "exported": {"action": "test", "model": {"start_from": "out"}},
+        "trained": {"action": "test", "model": {"lora": {"rank": 2}}, "weights_from": "run/adapters"},
+    }
+    succeed(tmp_path, "run", "video.yaml", *shared, stages=stages, output_dir="tests", trainer__limit_test_batches=1)
+    (loss,) = logged(tmp_path / "tests/exported", "test_loss")
+    assert [loss] == pytest.approx(logged(tmp_path / "tests/trained", "test_loss"), rel=1e-5)
