@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
-from torch.nn.functional import pad
 
 import harness
 from harness_plugins.video.recipes.base import Generators, Recipe, Starts
+from harness_plugins.video.recipes.given import GivenFrames
 from harness_plugins.video.recipes.optimizer import AdamW
 from harness_plugins.video.recipes.recycling import Proportion, Recycling
 from harness_plugins.video.recipes.whole_clips import ClipObjective
@@ -19,8 +19,6 @@ from harness_plugins.video.rollout.base import Start
 from harness_plugins.video.rollout.chained import ClipRollout, ClipSampler
 from harness_plugins.video.wan.adapters import LoRA
 from harness_plugins.video.wan.bidirectional import BidirectionalWanTransformer
-from harness_plugins.video.wan.clips import Clips
-from harness_plugins.video.wan.conditions import Condition, InChannels, InPlace
 from harness_plugins.video.wan.flow import TIMESTEPS, Flow
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.sources import Config, Sources
@@ -107,9 +105,7 @@ class VideoFinetune(Recipe):
             if self.rollout.low_noise_guidance is not None:
                 raise harness.PipelineError(message, key="model.rollout.low_noise_guidance")
         elif not 0 < self.flow.first_at(variant.boundary) < TIMESTEPS:
-            message = (
-                f"all timesteps lie on one side of the `boundary_ratio` of {variant.boundary}; use one nearer to 5"
-            )
+            message = f"all timesteps lie on one side of the `boundary_ratio` {variant.boundary}; move this towards 5"
             raise harness.PipelineError(message, key="model.flow.shift")
 
     def _check_given_frames(self, variant: Variant) -> None:
@@ -174,7 +170,8 @@ class VideoFinetune(Recipe):
         context = harness.context(self.trainer)
         peers, frames = context.groups["sp"], self.training_frames(batch)
         clips = self.encode_batch(batch, frames, [""])
-        condition = self._training_condition(batch, frames, clips, generator)
+        counts = self._given.draw(batch["valid"][:, :frames], context.batch.places, generator)
+        condition = self._given.for_training(batch, frames, clips.latents, counts)
         timesteps = self.timesteps(self.variant)
         if training:
             part = self._draw_expert(timesteps, generator)
@@ -192,6 +189,7 @@ class VideoFinetune(Recipe):
                 error_frames,
             )
             return objective(clips, condition, context.batch, generator) / peers.size
+        # Evaluation runs each trained expert, so that its loss does not depend on a draw.
         losses = clips.latents.new_zeros(len(clips.latents))
         for part, own in timesteps.items():
             objective = ClipObjective(getattr(self, part), self.flow, peers, own)
@@ -209,34 +207,9 @@ class VideoFinetune(Recipe):
         parts = [part for part, own in timesteps.items() for _ in own]
         return parts[int(torch.randint(len(parts), (), generator=generator("expert")))]
 
-    def _training_condition(
-        self, batch: Mapping[str, Any], frames: int, clips: Clips, generator: Generators
-    ) -> Condition:
-        given = self._draw_given(batch["valid"][:, :frames].sum(dim=1).tolist(), generator)
-        if not any(given):
-            return Condition()
-        if self.variant.conditioning == "frames":
-            return InPlace(clips.latents, torch.tensor([self.geometry.latent_frames(each) for each in given]))
-        if "video" in batch:
-            return self._in_channels(batch["video"][:, :, :frames], given)
-        cached = batch["conditions"]
-        latents = torch.stack([cached[f"given.{count}"][index] for index, count in enumerate(given)])
-        return InChannels(latents[:, :, : clips.latents.shape[2]], cached.get("image"), self.geometry.time_stride)
-
-    def _draw_given(self, lengths: list[int], generator: Generators) -> list[int]:
-        """How many of each sample's first frames are given. Where possible, a latent frame remains to be made."""
-        always, counts = self.variant.conditioning == "channels", []
-        for place, length in zip(harness.context(self.trainer).batch.places.tolist(), lengths, strict=True):
-            image, motion = torch.rand(2, generator=generator(place, "given"), dtype=torch.float32).tolist()
-            most = length - self.geometry.time_stride
-            if not always and (image >= self.image_share or most < 1):
-                counts.append(0)
-            else:
-                counts.append(self.motion_frames if motion < self.motion_share and most >= self.motion_frames else 1)
-        return counts
-
-    def _in_channels(self, video: Tensor, given: list[int]) -> InChannels:
-        return InChannels(self.encode_given(video, given), self.encode_image(video), self.geometry.time_stride)
+    @property
+    def _given(self) -> GivenFrames:
+        return GivenFrames(self, self.image_share, self.motion_share)
 
     def denoising_steps(self) -> int:
         return len(self.rollout.clip_starts(self.geometry, self.motion_frames)) * self.rollout.steps
@@ -252,7 +225,7 @@ class VideoFinetune(Recipe):
         given = self._first_frames(start)
         for number, middle in enumerate(middles):
             noise = start.noise(number, geometry.latent_frames(length))
-            latents = sampler.denoise(noise, self._sampling_condition(given, length), start.clips.text(middle, 1))
+            latents = sampler.denoise(noise, self._given.for_sampling(given, length), start.clips.text(middle, 1))
             video = next(self.codec.decode([latents]))
             given = video[:, :, -overlap:]
             yield video if number == len(middles) - 1 else video[:, :, :-overlap]
@@ -262,21 +235,10 @@ class VideoFinetune(Recipe):
         self.check_given(self.variant, self.rollout.given, "model.rollout.given")
         if not self.rollout.given:
             return None
-        video: Tensor = (
-            start.batch["video"] if "video" in start.batch else next(self.codec.decode([start.clips.latents]))
-        )
+        if "video" not in start.batch:
+            return next(self.codec.decode([start.clips.latents]))
+        video: Tensor = start.batch["video"]
         return video[:, :, : self.rollout.given]
-
-    def _sampling_condition(self, given: Tensor | None, frames: int) -> Condition:
-        if given is None:
-            return Condition()
-        batch, _, count, *_ = given.shape
-        if self.variant.conditioning == "channels":
-            return self._in_channels(_lengthened(given, frames), [count] * batch)
-        latents = self.encode_video(given)
-        return InPlace(
-            _lengthened(latents, self.geometry.latent_frames(frames)), torch.full((batch,), latents.shape[2])
-        )
 
     @property
     def uses_pretrained_scheduler(self) -> bool:
@@ -294,10 +256,6 @@ class VideoFinetune(Recipe):
     @cached_property
     def _pretrained_scheduler(self) -> Any:
         return self.sources.load_scheduler()
-
-
-def _lengthened(clips: Tensor, frames: int) -> Tensor:
-    return pad(clips, (0, 0, 0, 0, 0, frames - clips.shape[2]))
 
 
 def _warn_of_lost_shots(start: Start, middles: list[int], latent_frames: int) -> None:

@@ -46,7 +46,6 @@ CONFIGS = {
         "text_encoder": TEXT_ENCODER,
     },
 }
-CONFIGS["wan-finetune"] = CONFIGS["wan-1.3b-lora"]
 
 
 def save_configs(folder, pipeline):

@@ -1,9 +1,10 @@
-"""The two Wan pipelines at full size, from their configs alone."""
+"""`harness estimate` on the Wan pipelines, from their configs alone."""
 
 import pytest
 
 from tests.cli.measured import estimated
 from tests.plugins.video.full_size import save_configs
+from tests.plugins.video.tiny import settings
 
 pytestmark = pytest.mark.ranks
 
@@ -15,3 +16,17 @@ def test_every_stage_fits_80_gb(tmp_path, name, nodes, billions):
     assert {(stage["fits"], stage["problem"]) for stage in stages.values()} == {(True, None)}
     assert stages["train"]["parameters"] > billions * 0.99e9
     assert stages["train"]["by_kind"]["step_flops"]["attention"] > 1e14
+
+
+def test_fine_tuning_counts_both_experts_and_every_step_of_every_clip(a14b_i2v, i2v):
+    def stage(name, model, **rollout):
+        sizes = {"height": 16, "width": 16, "frames": 5, "min_frames": 5, "buckets": None}
+        rollout = {"given": 1, "frames": 5, "clip_frames": 5, "steps": 2} | rollout
+        overrides = settings(model__pretrained=model, data=sizes, model__rollout=rollout)
+        return estimated("wan-finetune", *overrides, "--stage", name)[name]["by_kind"]
+
+    adapters = 2 * 2 * 32 * (8 * (48 + 48) + 2 * (48 + 32))  # experts x blocks x rank x the layers' two sides
+    assert stage("train", a14b_i2v)["device_bytes"]["optimizer"] == pytest.approx(8 * adapters, rel=0.01)
+    one, long = (stage("sample", i2v, **each)["step_flops"] for each in ({}, {"frames": 13, "steps": 4}))
+    assert long["convolutions"] == pytest.approx(3 * one["convolutions"], rel=0.02)
+    assert long["attention"] > 3 * one["attention"]

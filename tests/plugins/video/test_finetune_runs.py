@@ -154,10 +154,9 @@ def test_sharded_experts_get_adapters_after_a_stage_without_and_continue_exactly
 
     # The merged export, mapped into the shards, has the loss of the run that it came from.
     succeed(tmp_path, "export", "run", "out", plugins__video__merge_lora=True)
-    stages = {
-        "exported": {"action": "test", "model": {"start_from": "out"}},
-        "trained": {"action": "test", "model": {"lora": {"rank": 2}}, "weights_from": "run/adapters"},
-    }
-    succeed(tmp_path, "run", "video.yaml", *shared, stages=stages, output_dir="tests", trainer__limit_test_batches=1)
-    (loss,) = logged(tmp_path / "tests/exported", "test_loss")
-    assert [loss] == pytest.approx(logged(tmp_path / "tests/trained", "test_loss"), rel=1e-5)
+    shared += settings(trainer__limit_test_batches=1)
+    succeed(tmp_path, "run", "video.yaml", *shared, stages={"test": {}}, model__start_from="out", output_dir="exported")
+    stages = {"test": {"weights_from": "run/adapters"}}
+    succeed(tmp_path, "run", "video.yaml", *shared, stages=stages, model__lora__rank=2, output_dir="trained")
+    (loss,) = logged(tmp_path / "exported/test", "test_loss")
+    assert [loss] == pytest.approx(logged(tmp_path / "trained/test", "test_loss"), rel=1e-5)

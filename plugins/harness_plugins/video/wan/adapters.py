@@ -88,7 +88,7 @@ class Adapter:
     def describe(self) -> str:
         ranks = " and ".join(map(str, sorted({len(each.down) for each in self.layers.values()})))
         scales = " and ".join(f"{scale:g}" for scale in sorted({each.scale for each in self.layers.values()}))
-        return f"a LoRA of rank {ranks} on {len(self.layers)} layers, scaled by {scales}"
+        return f"a LoRA of rank {ranks} and scale {scales} on {len(self.layers)} layers"
 
     def merged_into(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         merged = dict(weights)
