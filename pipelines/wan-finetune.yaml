@@ -56,6 +56,6 @@ stages:
     data: ${stages.encode.data}
   sample:             # from the captions of the held-out clips
     action: predict
-    plugins: {gather_buffer: false, ema: false}
+    plugins: {gather_buffer: false, ema: false, harness_plugins.video.QualityDrift: {}}
     trainer: {limit_predict_batches: 4}
     weights_from: "train:ema"

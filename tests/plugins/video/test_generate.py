@@ -160,6 +160,22 @@ def test_a_clip_is_continued_as_a_predict_stage_would(project, tmp_path):
     assert torch.equal(frames(tmp_path / "a.mp4"), frames(tmp_path / "run/generate/video.mp4"))
 
 
+@pytest.mark.ranks
+def test_a_finetuned_image_model_previews_and_continues_a_clip_on_any_layout(i2v, project, tmp_path):
+    sizes = {"data__frames": 9, "data__min_frames": 5, "data__height": 16, "data__width": 32, "data__num_workers": 0}
+    short = {"trainer__max_steps": 1, "trainer__val_check_interval": 1, "trainer__precision": "32-true"}
+    rollout = {"frames": 13, "steps": 2, "given": 1, "preview_source": project / "red.png"}
+    model = {"pretrained": i2v, "motion_frames": 5, "rollout": rollout}
+    own = tiny.settings(**sizes, **short, model=model, data__root=project / "clips", data__val_share=0)
+    cli(tmp_path, "run", "wan-finetune", "output_dir=run", "stages.sample=false", "trainer.accelerator=cpu", *own)
+    assert frames(tmp_path / "run/train/previews/step-1/red-png.mp4").shape[1] == 13
+
+    command = ("generate", "run", "a wave", "--clip", project / "clips/clip-0.mp4", "trainer.accelerator=cpu")
+    assert "5 of them given" in cli(tmp_path, *command, "-o", "alone.mp4")
+    cli(tmp_path, *command, "-o", "split.mp4", "trainer.devices=2", "plugins.mesh.sp=2")
+    assert difference(tmp_path / "alone.mp4", tmp_path / "split.mp4") < 0.01
+
+
 def test_a_request_takes_the_end_of_a_clip_and_the_shape_of_a_portrait(clips, tmp_path):
     geometry = Geometry(channels=4, stride=8, time_stride=4, patch=(2, 2), heads=1, text_dim=8)
     item = Request("a | b | c", clip=clips / "clip-4.mp4", height=16, width=32).item(
