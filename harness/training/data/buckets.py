@@ -12,7 +12,7 @@ from harness.hookspecs import Share
 from harness.training.data.loader import EpochStart
 from harness.training.data.order import Batches
 from harness.training.data.samplers import SizedIterable
-from harness.training.data.sharded import ShardedLoader
+from harness.training.data.sharded import BatchSharding, ShardedLoader
 
 
 class BucketSampler(Sampler[list[int]]):
@@ -51,6 +51,8 @@ class BucketedLoader(ShardedLoader):
     So the order depends on the global batch alone, and not on how replicas and accumulation make that up. What the
     base class knows as a batch of the source is a step here; in evaluation, a global micro-batch.
     """
+
+    _sharding: BatchSharding
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
