@@ -28,5 +28,6 @@ def test_fine_tuning_counts_both_experts_and_every_step_of_every_clip(a14b_i2v, 
     adapters = 2 * 2 * 32 * (8 * (48 + 48) + 2 * (48 + 32))  # experts x blocks x rank x the layers' two sides
     assert stage("train", a14b_i2v)["device_bytes"]["optimizer"] == pytest.approx(8 * adapters, rel=0.01)
     one, long = (stage("sample", i2v, **each)["step_flops"] for each in ({}, {"frames": 13, "steps": 4}))
-    assert long["convolutions"] == pytest.approx(3 * one["convolutions"], rel=0.02)
-    assert long["attention"] > 3 * one["attention"]
+    # Three clips in place of one, with twice the steps each. The image is encoded only once.
+    assert 2.5 < long["convolutions"] / one["convolutions"] < 3.1
+    assert 5 < long["matrix products"] / one["matrix products"] <= 6

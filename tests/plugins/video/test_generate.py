@@ -167,7 +167,16 @@ def test_a_finetuned_image_model_previews_and_continues_a_clip_on_any_layout(i2v
     rollout = {"frames": 13, "steps": 2, "given": 1, "preview_source": project / "red.png"}
     model = {"pretrained": i2v, "motion_frames": 5, "rollout": rollout}
     own = tiny.settings(**sizes, **short, model=model, data__root=project / "clips", data__val_share=0)
-    cli(tmp_path, "run", "wan-finetune", "output_dir=run", "stages.sample=false", "trainer.accelerator=cpu", *own)
+    cli(
+        tmp_path,
+        "run",
+        "wan-finetune",
+        "output_dir=run",
+        "stages.sample=false",
+        "trainer.accelerator=cpu",
+        "data.buckets=null",
+        *own,
+    )
     assert frames(tmp_path / "run/train/previews/step-1/red-png.mp4").shape[1] == 13
 
     command = ("generate", "run", "a wave", "--clip", project / "clips/clip-0.mp4", "trainer.accelerator=cpu")
