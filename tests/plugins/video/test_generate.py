@@ -163,6 +163,7 @@ def test_a_clip_is_continued_as_a_predict_stage_would(project, tmp_path):
 @pytest.mark.ranks
 def test_a_finetuned_image_model_previews_and_continues_a_clip_on_any_layout(i2v, project, tmp_path):
     sizes = {"data__frames": 9, "data__min_frames": 5, "data__height": 16, "data__width": 32, "data__num_workers": 0}
+    sizes["data__buckets"] = None
     short = {"trainer__max_steps": 1, "trainer__val_check_interval": 1, "trainer__precision": "32-true"}
     rollout = {"frames": 13, "steps": 2, "given": 1, "preview_source": project / "red.png"}
     model = {"pretrained": i2v, "motion_frames": 5, "rollout": rollout}
