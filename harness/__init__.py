@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from harness.records.downloads import download_run
     from harness.trainer.trainer import Trainer
     from harness.training.context import Batch, Context, context
+    from harness.training.data.buckets import BucketSampler
 
 __all__ = [
     "Batch",
+    "BucketSampler",
     "Context",
     "DryRun",
     "Group",
@@ -38,6 +40,7 @@ __all__ = [
 
 _HOMES = {
     "Batch": "training.context",
+    "BucketSampler": "training.data.buckets",
     "Context": "training.context",
     "DryRun": "hookspecs",
     "Group": "distributed.group",

@@ -14,6 +14,7 @@ from harness.errors import PipelineError
 from harness.pipeline.settings import same_setting
 from harness.training import tensors
 from harness.training.context import Context
+from harness.training.data.buckets import BucketedLoader, BucketSampler
 from harness.training.data.loader import Dummy, EpochStart, Loader, QueuedBatch
 from harness.training.data.sharded import BatchSharding, ShardedLoader
 from harness.training.data.stream import Moment, StreamLoader
@@ -54,7 +55,9 @@ class StageData:
         if isinstance(loader, Loader):  # Lightning writes its loaders back into a user's CombinedLoader
             loader = loader.original
         if by_index and isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            sharded = ShardedLoader(loader, self._context, self._world.control, loop, self.watch, self._sharding)
+            bucketed = type(loader.batch_sampler) is BucketSampler and self._sharding.shards
+            kind = BucketedLoader if bucketed else ShardedLoader
+            sharded = kind(loader, self._context, self._world.control, loop, self.watch, self._sharding)
             if self._sharding.stands_for == 1 or not sharded.sharded_by_user:
                 return sharded
         if self._sharding.stands_for > 1:
@@ -235,6 +238,9 @@ class StageData:
             return f"the loader's batch size changed from {', '.join(map(str, old))} to {', '.join(map(str, new))}"
         if not same_setting(before.get("dealers", self._shape["dealers"]), self._shape["dealers"]):
             return "the settings of the plugin that shards the batches changed"
+        regrouped = replicas != earlier or before.get("global_batch") != self._shape["global_batch"]
+        if regrouped and any(isinstance(loader, BucketedLoader) for loader in loaders):
+            return "buckets are drawn in whole steps, and the number of replicas or the accumulation changed"
         if replicas != earlier and (len(loaders) > 1 or sharded[0].sharded_by_user):
             return "several loaders, or one that shards itself, cannot be resumed on another number of replicas"
         return None

@@ -1,20 +1,26 @@
 """What can be refused about a video stage before its weights load."""
 
 import dataclasses
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeGuard
 
+import torch
+
 import harness
 from harness_plugins.video.cache.module import LatentCache
+from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_captions, warn_of_lost_shots
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
-from harness_plugins.video.module import VideoDiffusion
-from harness_plugins.video.rollout.prompts import PromptData
+from harness_plugins.video.recipes.base import Recipe
+from harness_plugins.video.rollout.previews import fixed_prompts
+from harness_plugins.video.rollout.prompts import PromptData, prompt_item
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
 
 
-def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry, sp: int) -> None:
+def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int) -> None:
     """Another data module's sizes are checked with its first batch."""
     geometry.check_heads(sp)
     geometry.check_given(module.rollout.given)
@@ -26,8 +32,9 @@ def check_sizes(stage: harness.Stage, module: VideoDiffusion, geometry: Geometry
     if isinstance(data, PromptData):
         return
     if stage.action != "predict":
-        geometry.check_clip(data.frames, module.block_frames, sp, f"{key}.frames")
-        geometry.check_clip(min(data.frames, data.eval_frames), module.block_frames, sp, f"{key}.eval_frames")
+        module.check_length(geometry, data.frames, sp, f"{key}.frames")
+        module.check_length(geometry, min(data.frames, data.eval_frames), sp, f"{key}.eval_frames")
+    check_buckets(stage, module, geometry, sp, data, key)
     if module.rollout.given > data.eval_frames:
         message = f"clips have only {data.eval_frames} frames; lower this, or raise `{key}.eval_frames`"
         raise harness.PipelineError(message, key="model.rollout.given")
@@ -39,20 +46,27 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         sources.pin()
         if builds(stage.data, LatentCache):  # this reads many GB the first time, for which ranks would not wait
             sources.fingerprint(None)
-    if builds(stage.model, VideoDiffusion):
-        module: VideoDiffusion = stage.model.build()
+    if builds(stage.model, Recipe):
+        module: Recipe = stage.model.build()
+        module.check_model(module.variant, module.geometry)
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
         check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
-        if module.longlive is not None and not module.longlive.expanduser().is_file():
-            raise harness.PipelineError(
-                f"there is no {module.longlive}; name LongLive's model.pt", key="model.longlive"
-            )
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
+            no_frames = torch.zeros(3, 0, 0, 0)
+            items = (prompt_item(each.name, each.text, no_frames, prompts.shot_frames) for each in prompts.prompts())
+            warn_of_lost_shots(items, module)
+            _check_captions(stage, ((each.name, shot) for each in prompts.prompts() for shot in each.shots))
             return prompts.fingerprint()
-        if builds(stage.data, LatentCache):
-            _check_cache(stage.data.build(), module)
+        if stage.action in ("fit", "validate"):
+            data = stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
+            previews = fixed_prompts(module.rollout, data)
+            warn_of_lost_shots(previews, module)
+            for prompt in previews:
+                given = prompt["video"].shape[1]
+                name = "preview_prompts" if module.rollout.preview_prompts and not given else "preview_source"
+                module.check_given(module.variant, given, f"model.rollout.{name}")
     videos, key = videos_section(stage)
     if builds(videos, OrbitData):
         root = videos.build().root.expanduser().resolve()
@@ -60,7 +74,14 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
             message = f"there is no {root}; name a folder of videos, or leave this unset to have some generated"
             raise harness.PipelineError(message, key=f"{key}.root")
     fills_cache = stage.action == "predict" and builds(stage.data, LatentCache)
-    return check_inputs(dataclasses.replace(stage, data=videos), folder, with_times=fills_cache)
+    of_videos = dataclasses.replace(stage, data=videos)
+    return check_inputs(of_videos, folder, with_times=fills_cache, check_captions=partial(_check_captions, stage))
+
+
+def _check_captions(stage: harness.Stage, captions: Iterable[tuple[str, str]]) -> None:
+    """In the stages that embed them, which those that read a cache do not."""
+    if builds(stage.model, WithEncoders) and (stage.action == "predict" or not builds(stage.data, LatentCache)):
+        warn_of_cut_captions(stage.model.build().sources, captions)
 
 
 def _check_prompts(data: PromptData, given: int) -> None:
@@ -68,14 +89,6 @@ def _check_prompts(data: PromptData, given: int) -> None:
     if given != frames:
         message = f"{data.source} holds {'images' if frames else 'prompts alone'}; set this to {frames}"
         raise harness.PipelineError(message, key="model.rollout.given")
-
-
-def _check_cache(cache: LatentCache, module: VideoDiffusion) -> None:
-    rollout = module.rollout
-    guided = cache.validates() and rollout.previews and rollout.guidance != 1
-    if guided and rollout.negative_prompt not in ("", *cache.prompts):
-        message = "previews need the negative prompt's embedding; list it here, in the stage that fills the cache too"
-        raise harness.PipelineError(message, key="data.prompts")
 
 
 def videos_section(stage: harness.Stage) -> tuple[harness.Target | None, str]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
 import harness
-from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.rollout.base import RollsOut
 from harness_plugins.video.rollout.film import Written
 
 SCORES = "scores.json"
@@ -31,20 +31,16 @@ class Report(Callback):
     def __init__(self) -> None:
         self._written: list[_Scored] = []
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
-        if isinstance(pl_module, VideoDiffusion) and outputs:
-            self._score(trainer, outputs["rollouts"], batch)
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if isinstance(pl_module, RollsOut) and outputs:
+            self._score(trainer, outputs["rollouts"])
 
-    def on_predict_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
-    ) -> None:
-        if isinstance(pl_module, VideoDiffusion) and outputs:
-            self._score(trainer, outputs, batch)
+    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if isinstance(pl_module, RollsOut) and outputs:
+            self._score(trainer, outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not isinstance(pl_module, VideoDiffusion):
+        if not isinstance(pl_module, RollsOut):
             return
         for each, logger in itertools.product(self._collect(trainer), trainer.loggers):
             key, step = f"rollout/{each['name']}", trainer.global_step
@@ -55,7 +51,7 @@ class Report(Callback):
                 logger.log_video(key, [each["video"]], step, format=["mp4"])
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not isinstance(pl_module, VideoDiffusion):
+        if not isinstance(pl_module, RollsOut):
             return
         context = harness.context(trainer)
         errors = {each["name"]: each["errors"] for each in self._collect(trainer) if each["errors"]}
@@ -65,10 +61,10 @@ class Report(Callback):
                 _losses(context), list(errors.values()), pl_module.rollout.given, context.folder / "loss-and-drift.png"
             )
 
-    def _score(self, trainer: Trainer, rollouts: Sequence[Written], batch: Mapping[str, Any]) -> None:
+    def _score(self, trainer: Trainer, rollouts: Sequence[Written]) -> None:
         hook = harness.context(trainer).hook
-        for rollout, captions in zip(rollouts, batch["captions"], strict=False):  # padding is not rolled out
-            answers = hook.harness_score_rollout(video=Path(rollout["video"]), captions=captions)
+        for rollout in rollouts:
+            answers = hook.harness_score_rollout(video=Path(rollout["video"]), captions=rollout["captions"])
             scores = {name: float(score) for answer in answers for name, score in answer.items()}
             self._written.append({**rollout, "scores": scores})
 

@@ -1,0 +1,34 @@
+"""The rollout of a block-causal recipe: from a `Start` to blocks of latents."""
+
+import math
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from harness_plugins.video.rollout.base import Start
+from harness_plugins.video.rollout.sampler import Rollout, Sampler
+from harness_plugins.video.wan.geometry import Geometry
+from harness_plugins.video.wan.transformer import CausalWanTransformer
+
+
+def causal_blocks(
+    transformer: CausalWanTransformer, settings: Rollout, block_frames: int, shift: float, start: Start
+) -> Iterator[Tensor]:
+    """Blocks [B, C, block_frames, H, W] without end, starting with the given frames."""
+    clips, cuts = start.clips, start.clips.cuts(block_frames)
+
+    def text(block: int) -> Tensor:
+        captions = zip(clips.captions_at(block, block_frames), cuts, strict=True)
+        return clips.texts(
+            [settings.after_cut(each, clips.cut_prefix) if block in own else each for each, own in captions]
+        )
+
+    sampler = Sampler(transformer, settings, block_frames, shift, start.peers, start.on_step)
+    return sampler.blocks(clips.latents, lambda block: start.noise(block, block_frames), text, start.negative, cuts)
+
+
+def causal_steps(settings: Rollout, geometry: Geometry, block_frames: int) -> int:
+    """The denoising steps of a rollout. Blocks that are given whole take none."""
+    blocks = math.ceil(geometry.latent_frames(settings.frames) / block_frames)
+    given = geometry.latent_frames(settings.given) // block_frames
+    return max(0, blocks - given) * settings.steps
