@@ -14,7 +14,8 @@ from harness.errors import PipelineError
 from harness.pipeline import Pipeline
 from harness.records.ownership import LOCK, RUN_RECORD
 from harness.training.checkpoints import folder as checkpoints
-from harness.training.checkpoints.sources import STAGE_RECORD
+from harness.training.checkpoints.sources import STAGE_RECORD, locate
+from harness.training.files import set_aside
 
 _MANIFEST = re.compile(rf"(?P<name>.*?step-\d+)(\.spare)?/{checkpoints.MANIFEST}")
 """A mirror keeps a spare copy of its only checkpoint while it writes that one anew."""
@@ -74,6 +75,13 @@ def _download_source(url: str, target: Path) -> None:
         else:
             is_checkpoint = store.exists(f"{root}/{checkpoints.MANIFEST}")
             _download(store, root, target, lambda name: is_checkpoint or name.endswith(_FOR_WEIGHTS))
+            try:
+                locate(target.name, target.parent)
+            except PipelineError:  # it must not be kept, since the source may have some by the next command
+                shutil.rmtree(target)
+                raise PipelineError(
+                    f"{url} holds no whole checkpoint and no safetensors; name a run that has saved one, or a file"
+                ) from None
 
 
 @contextmanager
@@ -103,7 +111,7 @@ def _download(store: Any, root: str, target: Path, wanted: Callable[[str], bool]
         if sources:
             store.get([f"{root}/{name}" for name in sources], [str(target / name) for name in places])
 
-    others = [name for name in names if not re.search(rf"(^|/){checkpoints.CHECKPOINTS}/step-\d+[./]", name)]
+    others = [name for name in names if not re.search(rf"(^|/){checkpoints.CHECKPOINTS}/step-\d+(\.[^/]*)?/", name)]
     get(*[list(filter(wanted, others))] * 2)
     damaged: dict[Path, str] = {}
     for match in sorted(filter(None, map(_MANIFEST.fullmatch, set(names) - set(others))), key=_step, reverse=True):
@@ -115,7 +123,7 @@ def _download(store: Any, root: str, target: Path, wanted: Callable[[str], bool]
         if problem := checkpoints.damage(place):
             log.warning("%s/%s is damaged (%s), so the one before it is taken.", root, source, problem)
             damaged[place.parent.parent] = problem
-            shutil.rmtree(place)
+            set_aside(place, "damaged")  # it shows that this folder is not simply behind the copy
     if lost := next((stage for stage in damaged if not checkpoints.listed(stage)), None):
         where = PurePosixPath(root, lost.relative_to(target))
         raise PipelineError(f"every checkpoint of {where} is damaged ({damaged[lost]}); restore one, or remove them")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -140,14 +141,19 @@ def _may_change(stage: Stage, key: str) -> bool:
     """Whether the class of the model or of the data lists `key` in its `may_change_on_resume`."""
     section, _, rest = key.partition(".")
     target = {"model": stage.model, "data": stage.data}.get(section)
-    return target is not None and rest.partition(".")[0] in getattr(target.cls, "may_change_on_resume", ())
+    return target is not None and _is_listed(rest, getattr(target.cls, "may_change_on_resume", ()))
+
+
+def _is_listed(key: str, names: Iterable[str]) -> bool:
+    """A name, which may be dotted, stands for all that lies under it."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def _transforms_model(key: str, before: StageRecord, now: StageRecord) -> bool:
     """Whether `key` is the class or a setting of a plugin that changes the model, in either run."""
     for name, exempt in (before.transforms | now.transforms).items():
         if key.startswith(f"plugins.{name}."):
-            return key.removeprefix(f"plugins.{name}.").partition(".")[0] not in exempt
+            return not _is_listed(key.removeprefix(f"plugins.{name}."), exempt)
     return False
 
 

@@ -23,6 +23,15 @@ class History(TypedDict):
     """The numbers and tensors that the hooks at the start of the first run had set, as an `Opening`."""
 
 
+class Schedule(TypedDict):
+    """A scheduler as it was built."""
+
+    kind: str
+    optimizer: int
+    interval: str
+    settings: dict[str, str]
+
+
 class Horizon(TypedDict):
     """What a run was sized for when it first started."""
 
@@ -31,6 +40,9 @@ class Horizon(TypedDict):
     """The numbers in the schedulers' state, as they were built."""
     optimizers: NotRequired[list[dict[str, str]]]
     """Each one's class and settings, as it was built."""
+    groups: NotRequired[list[list[str]]]
+    """For each optimizer, a digest of the names in each of its groups, as it was built."""
+    schedules: NotRequired[list[Schedule]]
     readers: list[str]
     """The user's lines that have read a limit."""
 

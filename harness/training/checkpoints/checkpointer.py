@@ -90,8 +90,8 @@ class Checkpointer(Saves):
         self._horizon = limits.describe(trainer)
         if earlier is not None:
             limits.check(earlier, self._horizon)
-            self._horizon["schedulers"] = earlier["schedulers"]  # these are the ones that are restored
-            self._horizon["optimizers"] = earlier.get("optimizers", self._horizon["optimizers"])
+            # The optimizers and schedulers that are restored are the earlier ones.
+            self._horizon = {**self._horizon, **earlier, "limits": self._horizon["limits"]}
 
     def between_steps(self, trainer: StageTrainer) -> None:
         self._drop_reserve()

@@ -5,9 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
+
 from harness.errors import PipelineError
+from harness.pipeline.settings import hashed
+from harness.training import tensors
 from harness.training.lightning.trainer import StageTrainer
-from harness.training.state import Horizon
+from harness.training.state import Horizon, Schedule
 
 _LEARNING_RATES = ("base_lrs", "_last_lr")
 """A search for the learning rate changes these, and they say nothing of a schedule's length."""
@@ -30,7 +35,29 @@ def describe(trainer: StageTrainer) -> Horizon:
     for config in trainer.lr_scheduler_configs:
         _collect(config.scheduler.state_dict(), type(config.scheduler).__name__, sizes)
     return Horizon(
-        limits=of(trainer), schedulers=sizes, optimizers=list(map(_settings, trainer.optimizers)), readers=[]
+        limits=of(trainer),
+        schedulers=sizes,
+        optimizers=list(map(_settings, trainer.optimizers)),
+        groups=[list(map(hashed, groups)) for groups in group_names(trainer)],
+        schedules=[_schedule(config, trainer.optimizers) for config in trainer.lr_scheduler_configs],
+        readers=[],
+    )
+
+
+def group_names(trainer: StageTrainer) -> list[list[list[str | None]]]:
+    """The names of the parameters in each group of each optimizer. One outside of the module has none."""
+    names: dict[Tensor, str] = {each: name for name, each in tensors.parameters(trainer.lightning_module).items()}
+    return [[list(map(names.get, group["params"])) for group in each.param_groups] for each in trainer.optimizers]
+
+
+def _schedule(config: LRSchedulerConfig, optimizers: Sequence[object]) -> Schedule:
+    scheduler, settings = config.scheduler, dict[str, str]()
+    _collect(scheduler.state_dict(), "", settings, with_text=True)
+    return Schedule(
+        kind=type(scheduler).__name__,
+        optimizer=next((number for number, each in enumerate(optimizers) if each is scheduler.optimizer), -1),
+        interval=f"{config.frequency} {config.interval}",
+        settings=settings,
     )
 
 
@@ -41,25 +68,36 @@ def _settings(optimizer: Any) -> dict[str, str]:
 def group_settings(groups: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     found: dict[str, str] = {}
     for number, group in enumerate(groups):
-        plain = {key: value for key, value in group.items() if isinstance(value, float | tuple)}
+        plain = {key: each for key, value in group.items() if key != "params" and (each := _plain(value)) is not None}
         if "initial_lr" in plain:  # a scheduler has already made its first step
             plain["lr"] = plain.pop("initial_lr")
         found |= {setting_name(key, number): repr(value) for key, value in plain.items()}
     return found
 
 
+def _plain(value: Any) -> Any:
+    """A number or several, however the optimizer holds them. `None` for anything else."""
+    if isinstance(value, list | tuple):
+        parts = tuple(map(_plain, value))
+        return None if None in parts else parts
+    if isinstance(value, Tensor):
+        return value.item() if value.dim() == 0 else None
+    return value if isinstance(value, int | float) else None
+
+
 def setting_name(key: str, group: int) -> str:
     return f"{key} of group {group}" if group else key
 
 
-def _collect(value: Any, path: str, found: dict[str, str]) -> None:
+def _collect(value: Any, path: str, found: dict[str, str], *, with_text: bool = False) -> None:
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         for key in value.keys() - set(_LEARNING_RATES):
-            _collect(value[key], f"{path}.{key}", found)
+            _collect(value[key], f"{path}.{key}", found, with_text=with_text)
     elif isinstance(value, list | tuple):
         for number, each in enumerate(value):
-            _collect(each, f"{path}[{number}]", found)
-    elif isinstance(value, int | float | dict):  # the keys of `MultiStepLR`'s milestones are its steps
+            _collect(each, f"{path}[{number}]", found, with_text=with_text)
+    elif isinstance(value, int | float | dict) or (with_text and isinstance(value, str)):
+        # The keys of `MultiStepLR`'s milestones are its steps.
         found[path] = repr(list(value) if isinstance(value, dict) else value)
 
 

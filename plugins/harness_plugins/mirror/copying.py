@@ -29,6 +29,9 @@ class Copy:
 
     def __init__(self, folder: Path, url: str, also: Sequence[str]) -> None:
         self._folder, self._url, self._also, self._store = folder, url, also, Store(url)
+        if self._store.overlaps(folder):
+            message = f"{url} and the run folder {folder} lie in one another; name a folder elsewhere"
+            raise harness.PipelineError(message, key="plugins.mirror.url")
         self._sent: dict[str, list[int]] = {}
 
     def check_writable(self) -> None:
@@ -39,10 +42,14 @@ class Copy:
     def check(self, stage: Path) -> None:
         """Refuse to train a stage whose copy has got further, on another machine."""
         self._check_owner()
+        self._check_progress(stage)
+
+    def _check_progress(self, stage: Path) -> None:
         if stage.is_dir() and self._store.read(f"{stage.name}/{_ID}") != _read(stage / _ID):
             return
         there = [_step(each) for each in _whole(self._store.names(stage.name))]
-        here = [int(match[0]) for each in stage.glob("checkpoints/step-*") if (match := re.search(r"\d+", each.name))]
+        # One that was set aside as damaged counts, since the copy may hold that very one.
+        here = [int(match[0]) for each in stage.glob("checkpoints/step-*/") if (match := re.search(r"\d+", each.name))]
         if max(there, default=-1) > max(here, default=-1):
             raise harness.PipelineError(
                 f"{self._url} has step {max(there)} of the stage {stage.name!r}, which {self._folder} has not reached; "
@@ -55,16 +62,20 @@ class Copy:
         if not (self._folder / _RUN).exists():
             return
         self._check_owner()
+        stages = [each.parent for each in self._folder.glob(f"*/{_STAGE}") if ".old-" not in each.parent.name]
+        # These are read first, so that all which a finished stage has made is there before the copy calls it finished.
+        records = {stage: (stage / _STAGE).read_bytes() for stage in stages}
+        stages.sort(key=lambda stage: _parse(records[stage]).get("number", 0))
+        for stage in stages:  # a folder that was left behind must not write over what another machine has done since
+            self._check_progress(stage)
         entries = [
             each for pattern in (*_RECORDS, *_HIDDEN_RECORDS, *self._also) for each in self._folder.glob(pattern)
         ]
         there = self._store.names()
         self._send_files([file for each in entries for file in _files(each)], there, self._sent)
         self._store.remove(there.intersection(_RECORDS) - set(map(self._name, entries)))  # such as an old report
-        stages = [each.parent for each in self._folder.glob(f"*/{_STAGE}") if ".old-" not in each.parent.name]
-        stages.sort(key=lambda stage: _parse(_read(stage / _STAGE)).get("number", 0))
         for stage in stages:
-            self._update_stage(stage)
+            self._update_stage(stage, records[stage])
         for checkpoint in (each for stage in stages for each in _checkpoints(stage)[1:]):
             if is_overtaken():
                 return
@@ -91,9 +102,10 @@ class Copy:
         self._store.remove(sorted(self._store.names(name), key=lambda each: order.get(each.rpartition("/")[2], 0)))
         return suffix
 
-    def _update_stage(self, stage: Path) -> None:
-        # It is read first, so that all which a finished stage has made is there before the copy calls it finished.
+    def _update_stage(self, stage: Path, earlier: bytes) -> None:
+        """`earlier` is the stage's record from before the run's other files were sent."""
         record = (stage / _STAGE).read_bytes()
+        unfinished = json.dumps(_parse(record) | {"finished": False, "checkpoint": None}).encode()
         there = self._claim(stage)
         sent = _parse(_read(stage / _SENT)).get(self._url, {})
         with ExitStack() as held:
@@ -101,14 +113,13 @@ class Copy:
             files = held.enter_context(self._held(newest)) if newest else {}
             is_behind = newest and not self._has(self._name(newest), files)
             if is_behind:
-                unfinished = _parse(record) | {"finished": False, "checkpoint": None}
-                self._store.write(f"{stage.name}/{_STAGE}", json.dumps(unfinished).encode())
+                self._store.write(f"{stage.name}/{_STAGE}", unfinished)
             others = [file for file in _files(stage) if file.name not in (_STAGE, _ID, _SENT)]
             others = [file for file in others if not _CHECKPOINT.match(self._name(file))]
             self._send_files(others, there, sent)
             if newest and is_behind:
                 self._replace_checkpoint(self._name(newest), files, is_the_only=_whole(there) == [self._name(newest)])
-        self._store.write(f"{stage.name}/{_STAGE}", record)
+        self._store.write(f"{stage.name}/{_STAGE}", record if record == earlier else unfinished)
         gone = [name for name in sent if not (self._folder / name).exists()]
         self._store.remove(there.intersection(gone))
         (stage / _SENT).write_text(json.dumps({self._url: {name: sent[name] for name in sent if name not in gone}}))

@@ -72,6 +72,7 @@ class Mirror:
             if ours.is_reachable:
                 within(_SECONDS_TO_ANSWER, lambda: ours.new_copy().check(folder))
         except harness.PipelineError:
+            ours.was_refused = True
             raise
         except Exception as error:  # noqa: BLE001 - as above
             log.warning("The mirror %s cannot be reached (%s). The run goes on from its folder.", self.url, error)
@@ -83,8 +84,14 @@ class Mirror:
 
     @harness.hookimpl
     def harness_release_run(self, folder: Path) -> None:
+        ours = self._uploader(folder)
+        if ours.was_refused:  # not even its logs are to replace the copy's
+            ours.was_refused = False
+            return
         try:
-            self._uploader(folder).finish(self.patience)
+            ours.finish(self.patience)
+        except harness.PipelineError as error:  # the same command would not help
+            log.warning("Nothing was sent to the mirror: %s", error)
         except Exception as error:  # noqa: BLE001 - the run itself is as it should be
             log.warning(
                 "The mirror %s is NOT up to date (%s). Keep %s, and run the same command again to complete it.",

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 
 class Store:
@@ -15,6 +17,13 @@ class Store:
         # An instance from fsspec's cache might be one of the parent process, or remember an old listing.
         self._files: Any
         self._files, self._root = fsspec.url_to_fs(url, skip_instance_cache=True)
+
+    def overlaps(self, folder: Path) -> bool:
+        """Whether the URL is that folder of this machine, holds it or lies in it."""
+        if not isinstance(self._files, LocalFileSystem):
+            return False
+        root, folder = Path(self._root).resolve(), folder.resolve()
+        return root.is_relative_to(folder) or folder.is_relative_to(root)
 
     def names(self, under: str = "") -> set[str]:
         self._files.invalidate_cache()

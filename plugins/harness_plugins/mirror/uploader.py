@@ -23,6 +23,8 @@ class Uploader:
         self.new_copy = partial(Copy, folder, url, also)
         self.is_reachable = True
         """False from a failure until the next update that succeeds."""
+        self.was_refused = False
+        """Whether the present job has been told that the copy is not for it to write to."""
         self._url = url
         self._copy: Copy | None = None
         self._woken, self._busy, self._starting = threading.Event(), threading.Lock(), threading.Lock()
