@@ -49,3 +49,17 @@ def test_its_folder_exports_as_it_is(tmp_path):
 def test_a_stored_path_still_leads_to_its_public_name(line):
     public, stored = line.split()
     assert resolve_name(stored) is resolve_name(public)
+
+
+@pytest.mark.ranks
+def test_a_fork_reads_frozen_weights_from_their_source_though_the_built_ones_are_nearly_alike(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    for clip in (tmp_path / "clips").iterdir():
+        os.utime(clip, (10**9, 10**9))
+    changes = ["output_dir=fork", "stages.vae=null", "stages.encode.weights_from.vae=run/vae"]
+    changes += ["trainer.devices=1", "trainer.max_steps=4"]
+    changes += ["stages.train.weights_from=null", "stages.train.ckpt_path=run", "stages.train.trainer.callbacks=[]"]
+    run_ok("job.yaml", *changes, cwd=tmp_path, env={"XDG_CACHE_HOME": tmp_path / "cache"})
+    source, fork = load_weights(tmp_path / "run/vae"), load_weights(tmp_path / "fork/train")
+    assert source
+    assert all(fork[key].equal(each) for key, each in source.items())

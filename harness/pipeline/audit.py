@@ -29,8 +29,13 @@ def keys_of_the_script(root: Map, given: Collection[str], allowed: Collection[st
     """A script builds its own model, data and Trainer, so those sections of its `pipeline` would do nothing."""
     for key in TOP_KEYS:
         if key in given and key not in allowed:
-            message = "is for `harness run`; a script passes it to `harness.Trainer` or to its methods, so remove it"
-            yield Problem(message, key, root.entries[key].where)
+            instead = {
+                "weights_from": "loads the weights into its module before `fit`",
+                "optimizer": "returns it from `configure_optimizers`",
+                "lr_scheduler": "returns it from `configure_optimizers`",
+                "stages": "calls the Trainer's methods in turn",
+            }.get(key, "passes it to `harness.Trainer` or to its methods")
+            yield Problem(f"is for `harness run`; a script {instead}, so remove it", key, root.entries[key].where)
 
 
 def stray_keys(

@@ -2,19 +2,19 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from harness.errors import PipelineError
-from harness.pipeline import Stage
+from harness.pipeline import Pipeline, Stage, Target
 from harness.pipeline.settings import same_setting
 from harness.records import stamps
 from harness.records.stage_record import DamagedRecord, StageRecord
 from harness.training.checkpoints import folder, sources
 
-__all__ = ["Decision", "StageRecord", "judge", "reopen_if_damaged"]
+__all__ = ["Decision", "StageRecord", "judge", "reopen_if_damaged", "reopen_left_behind"]
 
 _DEFINING = ("action", "seed", "model", "data", "optimizer", "lr_scheduler", "weights_from", "ckpt_path")
 _LOADER_SETTINGS = ("batch_size", "num_workers", "pin_memory", "prefetch_factor", "persistent_workers")
@@ -98,6 +98,25 @@ def reopen_if_damaged(stage_folder: Path, record: StageRecord) -> bool:
         return False
     record.write(stage_folder, finished=False)
     return True
+
+
+def reopen_left_behind(pipeline: Pipeline, finished: Mapping[str, StageRecord]) -> None:
+    """In a run that has come from another machine, have a `predict` stage fill a cache again that stayed there.
+
+    That is a path in its `data` which does not exist, and which the `data` of a stage with work left names too.
+    """
+    needed = {path for stage in pipeline.stages if stage.name not in finished for path in _paths(stage.data)}
+    for stage in pipeline.stages:
+        is_filled = stage.action == "predict" and stage.name in finished
+        if is_filled and (gone := sorted(path for path in _paths(stage.data) & needed if not path.exists())):
+            log.info("%s has not come along with the run, so stage %s runs again.", gone[0], stage.name)
+            finished[stage.name].write(pipeline.output_dir / stage.name, finished=False)
+
+
+def _paths(value: object) -> set[Path]:
+    if isinstance(value, Target):
+        return {path for each in value.arguments.values() for path in _paths(each)}
+    return {value.expanduser()} if isinstance(value, Path) else set()
 
 
 def _is_a_stage(stage: Stage, key: str, record: StageRecord) -> bool:

@@ -1,10 +1,12 @@
 """Milestones, checkpoints by the clock, and new runs from the checkpoints of old ones."""
 
+from functools import partial
+
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.optim import lr_scheduler
+from torch.optim import SGD, Adam, lr_scheduler
 
 import harness
 from harness.testing import load_weights
@@ -115,6 +117,77 @@ def test_a_fork_has_the_rates_of_a_run_that_had_its_settings_from_the_start(tmp_
     fit(Scheduled(**old | change), 8, whole)
     assert fork.seen == pytest.approx(whole.seen[3 * 5 :], rel=1e-9)
     assert {int(each["step"]) for each in trainer.optimizers[0].state.values()} == {8}
+
+
+def whole(net):
+    return torch.optim.AdamW([each for each in net.parameters() if each.requires_grad], 0.01)
+
+
+def halves(net):
+    return torch.optim.AdamW([{"params": net[1:].parameters()}, {"params": net[0].parameters(), "lr": 0.03}], 0.01)
+
+
+def cosine(optimizer):
+    return lr_scheduler.CosineAnnealingLR(optimizer, 9)
+
+
+def cool_down(optimizer):
+    parts = [lr_scheduler.ConstantLR(optimizer, 1.0, 1), lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 6)]
+    return lr_scheduler.SequentialLR(optimizer, parts, [1])
+
+
+class Built(Net):
+    """Its optimizer and scheduler come from code, so no setting shows that they are others."""
+
+    def __init__(self, optimizer=whole, scheduler=None, interval="step", frozen=False, width=4):
+        torch.manual_seed(0)
+        super().__init__(width)
+        self.hparams.clear()
+        self.net[0].requires_grad_(not frozen)
+        self.recipe = optimizer, scheduler, interval
+
+    def configure_optimizers(self):
+        build, scheduler, interval = self.recipe
+        optimizer = build(self.net)
+        return ([optimizer], [{"scheduler": scheduler(optimizer), "interval": interval}]) if scheduler else optimizer
+
+
+def ending(trainer):
+    (optimizer,) = trainer.optimizers
+    return [[float(each["lr"]), each.get("nesterov"), len(each["params"])] for each in optimizer.param_groups]
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({"scheduler": cosine}, {"scheduler": cool_down}),
+        ({"scheduler": cosine}, {}),
+        ({}, {"scheduler": cosine}),
+        ({"scheduler": cosine}, {"scheduler": cosine, "interval": "epoch"}),
+        ({"scheduler": cosine}, {"scheduler": cosine, "optimizer": halves}),
+        ({"frozen": True}, {}),
+        [{"optimizer": partial(lambda net, lr: Adam(net.parameters(), torch.tensor(lr)), lr=x)} for x in (0.1, 0.2)],
+        [{"optimizer": partial(lambda net, on: SGD(net.parameters(), 0.01, 0.9, nesterov=on), on=x)} for x in (0, 1)],
+    ],
+)
+def test_a_fork_takes_another_scheduler_and_other_parameter_groups(tmp_path, old, new):
+    fit(Built(**old), 12, output_dir=tmp_path)  # the epoch's last step
+    fork, unbroken = fit(Built(**new), 14, ckpt_path=tmp_path), fit(Built(**new), 14)
+    assert ending(fork) == ending(unbroken)
+
+
+def test_each_parameter_keeps_its_moments_in_another_group(tmp_path):
+    def reordered(net):
+        return torch.optim.AdamW([{"params": net[1:].parameters()}, {"params": net[0].parameters()}], 0.01)
+
+    fit(Built(), 3, output_dir=tmp_path)
+    fork, unbroken = fit(Built(reordered), 6, ckpt_path=tmp_path), fit(Built(), 6)
+    torch.testing.assert_close(fork.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(harness.PipelineError, match=r"does not fit the model \(size mismatch for net.0.weight"):
+        fit(Built(width=5), 6, ckpt_path=tmp_path)
+    with pytest.raises(harness.PipelineError, match="had no `amsgrad`"):
+        fit(Built(lambda net: torch.optim.AdamW(net.parameters(), amsgrad=True)), 6, ckpt_path=tmp_path)
 
 
 def test_a_fork_leaves_the_first_runs_files_alone_and_says_that_its_order_is_another(tmp_path, said):

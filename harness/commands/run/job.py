@@ -94,9 +94,10 @@ def launch(
         try:
             facts = _facts(at(_ANY_TIME)) | {"--restarts": restarts}
             rendezvous = held.enter_context(Rendezvous(cluster, pipeline.guard.setup_timeout, facts))
+            was_empty = not run_folder.holds_a_run(pipeline.output_dir)
             first_start = rendezvous.decide(lambda: _claim(pipeline, rendezvous, held, record, fresh))
             pipeline = at(datetime.fromisoformat(first_start))
-            data = rendezvous.decide(lambda: _check_stages(pipeline, rendezvous, first_start, stands_for))
+            data = rendezvous.decide(lambda: _check_stages(pipeline, rendezvous, first_start, stands_for, was_empty))
             names = [stage.name for stage in pipeline.stages]
             if data is not None:
                 record.begin(names, cluster.devices, cluster.num_nodes)
@@ -189,7 +190,7 @@ def _claim(pipeline: Pipeline, rendezvous: Rendezvous, held: ExitStack, record: 
 
 
 def _check_stages(
-    pipeline: Pipeline, rendezvous: Rendezvous, first_start: str, stands_for: Layout | None
+    pipeline: Pipeline, rendezvous: Rendezvous, first_start: str, stands_for: Layout | None, was_empty: bool
 ) -> dict[str, list[str]] | None:
     """On the first launcher: check each stage's inputs and folder. Returns their fingerprints if work is left."""
     data, decisions = {}, {}
@@ -206,6 +207,8 @@ def _check_stages(
     for warning in filter(None, (decisions[name].warning for name in finished)):
         log.warning("%s", warning)
     is_done = _settle_finished(pipeline, finished)
+    if was_empty:  # so whatever is finished has been restored from elsewhere
+        schedule.reopen_left_behind(pipeline, finished)
     if not is_done or not run_folder.is_recorded(pipeline.output_dir):
         stage_record.complete_first_release(pipeline.output_dir)
         run_folder.record(pipeline, rendezvous.address.prefix, first_start)

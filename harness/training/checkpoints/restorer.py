@@ -136,11 +136,24 @@ class Restorer:
         state = reading.read_state(path, self._allow_pickle)
         left_out: Samples = state["harness"]["frozen"]
         as_built = {key: each for key, each in left_out.items() if key in samples and frozen.alike(samples[key], each)}
+        # The first release kept a few values of each, and those of a briefly trained network pass for the built ones.
+        loaded = tuple(f"{submodule}.".lstrip(".") for submodule, _, _ in state["harness"]["weights_from"])
+        as_built = {key: each for key, each in as_built.items() if frozen.is_exact(each) or not key.startswith(loaded)}
         if elsewhere := left_out.keys() - as_built.keys():  # this run's own checkpoints are going to hold them
             weights.load_into(module, self._weights.read(path, "last", only=elsewhere), path, samples, partly=True)
         state = self._with_tensors(trainer, path, state)
         self._fork = Fork(path, state, self._stage)
-        self._load(trainer, path, state)
+        try:
+            self._load(trainer, path, state)
+        except RuntimeError as error:  # only now is it known what the module's own loading hooks make fit
+            if not str(error).startswith("Error(s) in loading state_dict"):
+                raise
+            fault = str(error).splitlines()[1].strip()
+            raise PipelineError(
+                f"{path} does not fit the model ({fault:.300}); a fork needs the same layers, but `weights_from` can "
+                "take the weights of some submodules",
+                key="ckpt_path",
+            ) from None
         return as_built
 
     def _with_tensors(self, trainer: StageTrainer, path: Path, state: dict[str, Any]) -> dict[str, Any]:

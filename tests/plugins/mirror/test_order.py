@@ -1,6 +1,7 @@
 """The mirror of a script's run in a plain folder, cut short after every write."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from harness.testing import load_weights
 from harness_plugins.mirror import Mirror
 from harness_plugins.mirror.store import Store
 from tests.models import Data, Net
-from tests.support import harness_cli, pipeline, run_ok
+from tests.support import harness_cli, pipeline, run_ok, target
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
@@ -73,6 +74,71 @@ def test_a_damaged_copy_and_the_url_of_something_else_are_refused(tmp_path):
     next(tmp_path.glob("store/fit/checkpoints/*/state.pt")).write_text("cut")
     with pytest.raises(harness.PipelineError, match=r"every checkpoint of .* is damaged"):
         fit(tmp_path / "d", tmp_path / "store", 2)
+
+
+def contents(folder):
+    return {each: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+
+
+def test_a_folder_that_was_left_behind_does_not_write_over_the_copy(tmp_path):
+    store = tmp_path / "store"
+    fit(tmp_path / "a", store, 2)
+    fit(tmp_path / "b", store, 4)
+    before = contents(store)
+    with pytest.raises(harness.PipelineError, match="has step 4"):
+        fit(tmp_path / "a", store, 4)
+    Mirror(str(store)).harness_release_run(tmp_path / "a")  # as when the store was down at the start
+    assert contents(store) == before
+    with pytest.raises(harness.PipelineError, match="lie in one another"):
+        fit(tmp_path / "b", tmp_path / "b", 6)
+
+
+def test_a_restored_run_goes_back_behind_a_damaged_checkpoint_and_has_the_users_files(tmp_path):
+    store = tmp_path / "store"
+    fit(tmp_path / "a", store, 2)
+    older = shutil.copytree(store / "fit/checkpoints/step-00000002", tmp_path / "older")
+    (tmp_path / "a/fit/checkpoints/step-2.ckpt").write_text("the best")
+    expected = fit(tmp_path / "a", store, 4)
+    older.rename(store / "fit/checkpoints/step-00000002")
+    (store / "fit/checkpoints/step-00000004/state.pt").write_text("cut")
+    torch.testing.assert_close(fit(tmp_path / "b", store, 4), expected, rtol=0, atol=0)
+    assert (tmp_path / "b/fit/checkpoints/step-2.ckpt").read_text() == "the best"
+    assert harness.download_run(str(store), tmp_path / "c")
+    torch.testing.assert_close(load_weights(tmp_path / "c"), expected, rtol=0, atol=0)
+
+
+class Cached(Data):
+    may_change_on_resume = ("notes.free",)
+
+    def __init__(self, cache: Path, notes: dict[str, int]):
+        super().__init__()
+        self.cache = cache
+
+    def setup(self, stage):
+        if stage == "predict":
+            self.cache.write_text("latents")
+        self.cache.read_text()
+
+
+@pytest.mark.ranks
+def test_a_cache_that_stayed_on_the_other_machine_is_filled_again(tmp_path):
+    data = target(Cached, cache=str(tmp_path / "cache"), notes={"free": 0, "freeze": 0})
+    stages = {"encode": {"action": "predict"}, "fit": {}}
+    path = pipeline(tmp_path, 1, data=data, plugins={"mirror": {"url": str(tmp_path / "store")}}, stages=stages)
+    run_ok(path, "stages.fit.trainer.max_steps=1")
+    shutil.rmtree(tmp_path / "run")
+    (tmp_path / "cache").unlink()
+    output = run_ok(path, "stages.fit.trainer.max_steps=2", "stages.fit.data.notes.free=1")
+    assert ("stage encode runs again" in output, "Resuming from step 1" in output) == (True, True)
+    assert harness_cli("run", path, "stages.fit.data.notes.freeze=1").status == 2
+
+
+@pytest.mark.ranks
+def test_a_download_without_weights_is_not_kept(tmp_path):
+    (tmp_path / "source").mkdir()
+    path = pipeline(tmp_path, 1, trainer={"max_steps": 1}, weights_from=f"file://{tmp_path}/source")
+    assert "holds no whole checkpoint" in harness_cli("run", path).output
+    assert not list(tmp_path.glob("run/.downloads/*"))
 
 
 @pytest.mark.parametrize(
