@@ -43,6 +43,11 @@ class _Earlier:
         old, new = self.built["settings"] if self.built else now["settings"], now["settings"]
         return {re.split(r"[.\[]", path)[1] for path in old.keys() | new.keys() if old.get(path) != new.get(path)}
 
+    def with_settings(self, scheduler: Any, now: Schedule) -> dict[str, Any]:
+        """What it has seen, such as a plateau's best value, with the settings that were built otherwise."""
+        keys = {"base_lrs", *self.differences(now)}
+        return self.state | {key: value for key, value in scheduler.state_dict().items() if key in keys}
+
 
 def apply(state: dict[str, Any], trainer: StageTrainer, before: Horizon | None, *, changes_model: bool) -> None:
     """Change `state` in place. `before` describes the first run as it began."""
@@ -80,17 +85,18 @@ def apply(state: dict[str, Any], trainer: StageTrainer, before: Horizon | None, 
             for group, values in zip(groups, built, strict=False):
                 group.update({key: values[key] for key in ("lr", "initial_lr") if key in values})
         for index in ours:
-            config, old = configs[index], alike.get(index)
+            config, like = configs[index], alike.get(index)
             scheduler: Any = config.scheduler
-            if _follows_the_count(scheduler, trainer.lightning_module) and (len(groups) == len(built) or not old):
-                count = _count(old.state) if old else _count_by_now(config, state, trainer.lightning_module, theirs)
+            # The groups that a hook has added are unknown to a scheduler that has just been built.
+            if _follows_the_count(scheduler, trainer.lightning_module) and (len(groups) == len(built) or not like):
+                count = _count(like.state) if like else _count_by_now(config, state, trainer.lightning_module, theirs)
                 state["lr_schedulers"][index] = _replayed(scheduler, count)
                 for group, values, moved in zip(groups, built, optimizer.param_groups, strict=False):
                     group.update({key: moved[key] for key in moved if key == "lr" or moved[key] is not values[key]})
-            else:  # it keeps what it has seen, such as a plateau's best value
-                own = {"base_lrs", *old.differences(now["schedules"][index])} if old else set()
-                fresh = scheduler.state_dict()
-                state["lr_schedulers"][index] = old.state | {k: fresh[k] for k in own & fresh.keys()} if old else fresh
+            elif like:
+                state["lr_schedulers"][index] = like.with_settings(scheduler, now["schedules"][index])
+            else:
+                state["lr_schedulers"][index] = scheduler.state_dict()
         news = [*sorted(changed), *["parameter groups"] * bool(origins), *["schedule"] * (is_replaced or is_rebuilt)]
         if news and groups:
             log.info("This run has its own %s; the learning rate is now %g.", ", ".join(news), groups[0]["lr"])

@@ -1,8 +1,10 @@
 """The mirror's settings and hooks."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -55,6 +57,7 @@ class Mirror:
         try:
             if harness.download_run(self.url, folder):
                 log.info("Restored the run from %s.", self.url)
+                _warn_if_renamed(folder)
             else:
                 self._uploader(folder).new_copy().check_writable()
         except harness.PipelineError as error:
@@ -100,3 +103,14 @@ class Mirror:
 
     def _uploader(self, folder: Path) -> Uploader:
         return uploader(folder.absolute(), self.url, self.also)
+
+
+def _warn_if_renamed(folder: Path) -> None:
+    """Whoever gives another `output_dir`, as for a fork, and forgets the URL, gets the old run and not a new one."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged record is written anew
+        if (name := Path(json.loads((folder / "run.json").read_bytes())["folder"]).name) != folder.name:
+            log.warning(
+                "That run's folder was named %r. If %s is meant to be a new run, such as a fork, remove that folder "
+                "and give it a `%s` of its own.",
+                *(name, folder, _KEY),
+            )

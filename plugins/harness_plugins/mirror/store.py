@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 
 class Store:
@@ -20,7 +19,7 @@ class Store:
 
     def overlaps(self, folder: Path) -> bool:
         """Whether the URL is that folder of this machine, holds it or lies in it."""
-        if not isinstance(self._files, LocalFileSystem):
+        if not isinstance(self._files, fsspec.get_filesystem_class("file")):
             return False
         root, folder = Path(self._root).resolve(), folder.resolve()
         return root.is_relative_to(folder) or folder.is_relative_to(root)
