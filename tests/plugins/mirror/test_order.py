@@ -80,11 +80,11 @@ def contents(folder):
     return {each: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
 
 
-def test_a_folder_that_was_left_behind_does_not_write_over_the_copy(tmp_path, said):
+def test_a_folder_that_was_left_behind_does_not_write_over_the_copy(tmp_path, capfd):
     store = tmp_path / "store"
     fit(tmp_path / "a", store, 2)
     fit(tmp_path / "b", store, 4)
-    assert [line for line in said if "folder was named 'a'" in line]
+    assert "folder was named 'a'" in "".join(capfd.readouterr())
     before = contents(store)
     with pytest.raises(harness.PipelineError, match="has step 4"):
         fit(tmp_path / "a", store, 4)
