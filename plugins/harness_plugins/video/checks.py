@@ -1,6 +1,7 @@
 """What can be refused about a video stage before its weights load."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,12 @@ from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_caption
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.recipes.base import Recipe
-from harness_plugins.video.rollout.previews import fixed_prompts
+from harness_plugins.video.rollout.previews import fixed_prompts, videos_of
 from harness_plugins.video.rollout.prompts import PromptData, prompt_item
 from harness_plugins.video.wan.encoders import WithEncoders
 from harness_plugins.video.wan.geometry import Geometry
+
+logger = logging.getLogger(__name__)
 
 
 def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int) -> None:
@@ -61,6 +64,7 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
             return prompts.fingerprint()
         if stage.action in ("fit", "validate"):
             data = stage.data.build() if builds(stage.data, VideoData, LatentCache) else None
+            _warn_of_another_speed(videos_of(data), module.rollout.fps)
             previews = fixed_prompts(module.rollout, data)
             warn_of_lost_shots(previews, module)
             for prompt in previews:
@@ -76,6 +80,15 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
     fills_cache = stage.action == "predict" and builds(stage.data, LatentCache)
     of_videos = dataclasses.replace(stage, data=videos)
     return check_inputs(of_videos, folder, with_times=fills_cache, check_captions=partial(_check_captions, stage))
+
+
+def _warn_of_another_speed(videos: VideoData | None, fps: int) -> None:
+    if videos is not None and videos.fps and round(videos.fps) != fps:
+        logger.warning(
+            "Clips are taken at %g fps, but rollouts play at %d, so their motion has another speed. "
+            "Set `model.rollout.fps` to %d.",
+            *(videos.fps, fps, round(videos.fps)),
+        )
 
 
 def _check_captions(stage: harness.Stage, captions: Iterable[tuple[str, str]]) -> None:

@@ -127,7 +127,10 @@ class VideoFinetune(Recipe):
             message = "a T2V model cannot start from given frames; do without them, or use an I2V or TI2V model"
             raise harness.PipelineError(message, key=key)
         if not frames and variant.conditioning == "channels":
-            message = "an I2V model starts every video from an image, and there is none; give it one frame or more"
+            message = (
+                "an I2V model starts every video from an image, and there is none; "
+                "give it one frame or more, which `harness generate` does with --image or --clip"
+            )
             raise harness.PipelineError(message, key=key)
 
     def check_length(self, geometry: Geometry, frames: int, sp: int, key: str) -> None:

@@ -1,6 +1,7 @@
 """Previews of fixed prompts, and all the ways to sample from a finished run."""
 
 import json
+import re
 import shutil
 
 import av
@@ -121,6 +122,9 @@ def test_a_run_and_its_export_make_the_same_video_from_anywhere(project, tmp_pat
     assert difference(tmp_path / "out/ema.mp4", tmp_path / "export.mp4") < 0.001
     assert difference(tmp_path / "out/ema.mp4", tmp_path / "last.mp4") > 0.005
 
+    other = ("-o", "other.mp4", f"model.start_from={project}/wan/transformer")
+    assert "the place of the export's own weights" in cli(tmp_path, "generate", "adapter", prompt, *other, status=2)
+
 
 @pytest.mark.ranks
 def test_a_pretrained_pipeline_makes_a_video_from_an_image(wan22, project, tmp_path):
@@ -186,6 +190,31 @@ def test_a_finetuned_image_model_previews_and_continues_a_clip_on_any_layout(i2v
     assert difference(tmp_path / "alone.mp4", tmp_path / "split.mp4") < 0.01
 
 
+@pytest.mark.ranks
+def test_a_portrait_keeps_its_shape_if_the_run_had_buckets_and_else_its_crop_is_named(project, tmp_path):
+    Image.new("RGB", (30, 60)).save(tmp_path / "tall.png")
+    start = (
+        "a wave",
+        "--image",
+        tmp_path / "tall.png",
+        "-o",
+        tmp_path / "a.mp4",
+        "--overwrite",
+        "model.rollout.steps=1",
+    )
+    assert "A video of 32 x 16 crops 75% of" in cli(project, "generate", "run", *start)
+    online = ("stages.encode=false", "stages.sample=false", "stages.train.data=${data}", "trainer.limit_val_batches=0")
+    footage = ("data.buckets={ratios: ['9:16']}", "data.fps=12", "data.val_share=0.1")
+    output = cli(project, "run", "train.yaml", f"output_dir={tmp_path}/run", *online, *footage)
+    assert "taken at 12 fps, but rollouts play at 16" in output
+    assert re.search(r"Held out of training by `val_share`: clip-\d\.mp4", output)
+    assert "Making 9 frames of 16 x 32" in cli(project, "generate", tmp_path / "run", *start)
+
+
+def test_a_setting_is_not_taken_for_a_forgotten_prompt(tmp_path):
+    assert "is a setting, and no prompt" in cli(tmp_path, "generate", "run", "-o", "a.mp4", "seed=1", status=2)
+
+
 def test_a_request_takes_the_end_of_a_clip_and_the_shape_of_a_portrait(clips, tmp_path):
     geometry = Geometry(channels=4, stride=8, time_stride=4, patch=(2, 2), heads=1, text_dim=8)
     item = Request("a | b | c", clip=clips / "clip-4.mp4", height=16, width=32).item(
@@ -209,11 +238,14 @@ def test_a_request_takes_the_end_of_a_clip_and_the_shape_of_a_portrait(clips, tm
         ("run -o a.mp4 --clip train.yaml", "name a file that a player can show"),
         ("run -o a.mp4 --clip clips/clip-0.mp4 data.clip_frames=9", "none would be made"),
         ("run -o a.mp4 data.height=20", "use 16 or 32"),
+        ("run -o a.mp4 model.start_from=wan/transformer", "trained weights would replace wan/transformer"),
     ],
 )
 @pytest.mark.ranks
 def test_a_mistake_is_named_and_leaves_nothing_behind(project, arguments, message):
     before = sorted(project.iterdir())
     source, *rest = arguments.split()
-    assert message in cli(project, "generate", source, "a wave", *rest, status=2)
+    output = cli(project, "generate", source, "a wave", *rest, status=2)
+    assert message in output
+    assert "the mapping" not in output
     assert sorted(project.iterdir()) == before

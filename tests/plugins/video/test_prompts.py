@@ -146,14 +146,26 @@ def test_a_folder_of_images_is_read_like_one_of_videos(tmp_path, caplog):
     files = {"a.b.png.txt": "one", "a-b.TXT": "two", "._a-b.png": "litter", "clip.mp4": "", "prompts.txt": "lost"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    with pytest.raises(PipelineError, match=r"(?s)data\.source: .*more/c\.JPG has no caption"):
-        shots_of(tmp_path)
+    assert shots_of(tmp_path) == [["two"], ["one"], [""]]
+    assert "No caption, so the prompt is empty: more/c.JPG" in caplog.text
     assert shots_of(tmp_path, skip=["uncaptioned"]) == [["two"], ["one"]]
     (tmp_path / "more/metadata.csv").write_text("file_name,text\nc.jpg,three | four")
     assert shots_of(tmp_path) == [["two"], ["one"], ["three", "four"]]
     assert len({prompt.name for prompt in PromptData(tmp_path, 16, 16).prompts()}) == 3
     assert "they are videos: clip.mp4" in caplog.text
     assert "No caption is taken from prompts.txt" in caplog.text
+
+
+def test_an_animation_and_the_table_of_the_videos_beside_it_stop_no_rollout(tmp_path, caplog):
+    red, blue = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    red.save(tmp_path / "moving.png", save_all=True, append_images=[blue])
+    (tmp_path / "clip.mp4").touch()
+    (tmp_path / "metadata.csv").write_text("video,text\nclip.mp4,a wave")
+    for source in (tmp_path, tmp_path / "moving.png"):
+        (batch,) = PromptData(source, 16, 16).predict_dataloader()
+        assert (batch["captions"], batch["video"][0, :, 0, 0, 0].tolist()) == ([[""]], [1, -1, -1])
+    assert "only the first is used: moving.png" in caplog.text
+    assert "they are videos: clip.mp4" in caplog.text
 
 
 @pytest.mark.ranks

@@ -6,6 +6,7 @@ A clip's file is named after all that went into it, so a file that exists is up 
 import hashlib
 import logging
 import math
+import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class LatentCache(LightningDataModule):
         windows: The most stretches to keep of a long training video, from its start to its end. Each epoch draws one.
     """
 
-    may_change_on_resume = ("prompts",)
+    may_change_on_resume = ("prompts", "videos.skip")
 
     def __init__(
         self,
@@ -85,6 +86,9 @@ class LatentCache(LightningDataModule):
         # All ranks use rank 0's list, since a rank that looks late could find what others have written already.
         world = harness.context(self.trainer).groups["world"]
         missing = world.broadcast_object(self._missing(crops) if world.rank == 0 else [], src=0)
+        if not missing and world.rank == 0:
+            logger.info("Nothing to encode: %s has all clips already.", printable(str(self.folder)))
+        warnings.filterwarnings("ignore", r"Total length of `\w+` across ranks is zero")
         crops = [crops[index] for index in missing]
         shapes = [crop.shape for crop in crops]
         return self.videos.loader(_Uncached(crops), shapes, self.videos.batch_size, shuffle=False, collate_fn=list)

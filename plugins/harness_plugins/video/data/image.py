@@ -14,6 +14,13 @@ from harness_plugins.video.data.picture import Crop, Pixels
 IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 
 
+class AnimatedImage(UnreadableVideo):
+    """An image of several frames. It is neither a still nor a video to train on, but a rollout can start from it."""
+
+    def __init__(self, file: str) -> None:
+        super().__init__(file, "it has several frames; save it as an mp4, or as one image")
+
+
 def is_image(path: str) -> bool:
     return path[path.rfind(".") :].lower() in IMAGE_SUFFIXES
 
@@ -36,12 +43,16 @@ def open_image(file: str) -> Image.Image:
     """The image as a viewer shows it: upright, in sRGB, and on white where it is transparent."""
     try:
         with Image.open(file) as stored:
-            # Phones put a preview or a depth map into a JPEG as further frames, which no viewer shows.
-            if getattr(stored, "is_animated", False) and stored.format != "MPO":
-                raise ValueError("it has several frames; save it as an mp4, or as one image")
             return _as_rgb(ImageOps.exif_transpose(stored))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UnreadableVideo(file, diagnose(file) or str(error)) from None
+
+
+def has_several_frames(file: str) -> bool:
+    """Of an image that can be opened. `open_image` takes the first."""
+    with Image.open(file) as stored:
+        # Phones put a preview or a depth map into a JPEG as further frames, which no viewer shows.
+        return getattr(stored, "is_animated", False) and stored.format != "MPO"
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -16,7 +16,7 @@ from harness_plugins.video.data.buckets import Buckets, Shape, nearest_size
 from harness_plugins.video.data.census import describe_buckets, missed_shots
 from harness_plugins.video.data.columns import Columns
 from harness_plugins.video.data.dataset import ClipDataset, VideoItem, collate
-from harness_plugins.video.data.names import digest
+from harness_plugins.video.data.names import digest, first_few, printable
 from harness_plugins.video.data.samples import Sample
 from harness_plugins.video.data.scan import Fault, Scan, Scanner
 from harness_plugins.video.data.text import checked_encoding
@@ -121,6 +121,9 @@ class VideoData(LightningDataModule):
         """Scan the folder, once. In a run, all ranks call this together."""
         if not self._splits:
             self._splits = self._split(self._shared_scan().samples)
+            if self.val_share and (self.trainer is None or self.trainer.is_global_zero):
+                held_out = first_few([sample.source for sample in self._splits["eval"]])
+                logger.info("Held out of training by `val_share`: %s", printable(held_out))
 
     def dataset(self, split: Split = "all", *, random_crop: bool = False) -> ClipDataset:
         """The clips of `split`, after `setup`; `eval` has `eval_frames` frames. `.samples` names the files."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import harness
 from harness_plugins.video.data.columns import Columns
-from harness_plugins.video.data.image import IMAGE_SUFFIXES, is_image
+from harness_plugins.video.data.image import IMAGE_SUFFIXES, AnimatedImage, is_image
 from harness_plugins.video.data.layouts import Listing
 from harness_plugins.video.data.names import first_few, printable, safe_names
 from harness_plugins.video.data.probes import Probed, cache_folder, probe_all, remember
@@ -58,17 +58,21 @@ class Scanner:
     encoding: str | None
     blocks: Blocks | None = None
     videos: bool = True
+    """False for a folder of images to roll out from."""
     stills: bool = False
 
     def scan(self, root: Path) -> Scan:
         reader = TextReader(self.encoding)
         suffixes = VIDEO_SUFFIXES * self.videos + tuple(sorted(IMAGE_SUFFIXES)) * self.stills
         listing = Listing(Tree(root, suffixes), reader, self.columns, self.table, self.captions)
+        if not self.videos:  # The table may be that of the videos beside the images.
+            listing.samples = [listed for listed in listing.samples if all(map(is_image, listed.files))]
         if not listing.samples:
             kind = "videos" if self.videos else "images"
             empty = f"holds no {kind} ({', '.join(suffixes)}); name a folder that does"
             raise mistake(root, None, ". ".join([empty, *self._passed_over(listing)]))
         probed = probe_all(root, list(dict.fromkeys(file for listed in listing.samples for file in listed.files)))
+        excused = [] if self.videos else list(self._excuse(listing, probed))
 
         samples: list[Sample] = []
         faults: dict[Fault, list[str]] = {}
@@ -83,19 +87,31 @@ class Scanner:
                 samples.append(sample)
 
         self._refuse(root, faults, len(samples), len(listing.samples), reader)
-        warnings = [*_doubts(reader, listing), *self._passed_over(listing)]
+        warnings = [*_doubts(reader, listing), *self._passed_over(listing), *excused]
         if faults:
             skipped = f"Skipping {len(listing.samples) - len(samples):,} of {len(listing.samples):,} samples."
             warnings.append("\n".join([skipped, *_report(root, faults)]))
         return Scan(samples, self._summary(root, samples, listing.layout), warnings)
 
+    def _excuse(self, listing: Listing, probed: dict[str, Probed]) -> Iterator[str]:
+        """Make up for the faults that stop no rollout, unless they are to be skipped, and warn of them."""
+        animated = [file for file, result in probed.items() if isinstance(result, AnimatedImage)]
+        if animated and "unreadable" not in self.skip:
+            probed.update(dict.fromkeys(animated, Timeline(0.0, 0.0, 1)))
+            yield printable(f"Of several frames, only the first is used: {first_few(animated)}")
+        uncaptioned = [listed.source for listed in listing.samples if None in listed.captions]
+        if uncaptioned and "uncaptioned" not in self.skip:
+            listing.samples = [
+                each._replace(captions=("",)) if None in each.captions else each for each in listing.samples
+            ]
+            remedy = "Write their captions, or take these images out"
+            yield printable(f"No caption, so the prompt is empty: {first_few(uncaptioned)}. {remedy}")
+
     def _kind_faults(self, listed: Listed) -> Iterator[tuple[Fault, str]]:
-        """A table can list files of a kind that is not looked for."""
+        """A table can list stills where they are not looked for."""
         for file in listed.files:
             if is_image(file) and not self.stills:
                 yield "unreadable", f"{file}: stills are not read. {NO_STILLS}"
-            elif not is_image(file) and not self.videos:
-                yield "unreadable", f"{file}: it is no image. {NO_VIDEOS}"
 
     def _passed_over(self, listing: Listing) -> Iterator[str]:
         """A warning for each reason for which files of the folder are not used."""
@@ -143,9 +159,8 @@ class Scanner:
         # A table that was read in the wrong code page names videos that do not exist.
         lines += reader.warnings()
         if good:
-            lines.append(
-                f"To train on the other {good:,}, set `data.skip: [{', '.join(sorted({*faults, *self.skip}))}]`."
-            )
+            purpose, skip = "train on" if self.videos else "use", ", ".join(sorted({*faults, *self.skip}))
+            lines.append(f"To {purpose} the other {good:,}, set `data.skip: [{skip}]`.")
         raise harness.PipelineError("\n".join(lines), key="data.root")
 
     def _summary(self, root: Path, samples: Sequence[Sample], layout: str) -> str:

@@ -13,7 +13,7 @@ from av.video.stream import VideoStream
 from harness_plugins.video.data.avi import is_cut_short
 from harness_plugins.video.data.container import UnreadableVideo, open_video, seconds, shown_frames
 from harness_plugins.video.data.fields import deinterlaced
-from harness_plugins.video.data.image import is_image, open_image
+from harness_plugins.video.data.image import AnimatedImage, has_several_frames, is_image, open_image
 from harness_plugins.video.data.picture import Crop, Screen
 
 SLACK = 0.002
@@ -52,6 +52,8 @@ def probe(file: str) -> Timeline:
     """Show the first frame, and time the others from their packets. A still is one frame at any rate."""
     if is_image(file):
         image = open_image(file)
+        if has_several_frames(file):
+            raise AnimatedImage(file)
         return Timeline(0.0, 0.0, 1, aspect=image.width / image.height)
     start, aspect = _first_picture(file)
     with open_video(file) as (container, stream):

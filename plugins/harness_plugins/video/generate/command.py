@@ -1,8 +1,10 @@
 """The command itself: its arguments, the pipeline that they stand for, and the file that comes of it."""
 
 import logging
+import re
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +15,7 @@ from harness_plugins.video.generate.request import NAME, Generation
 from harness_plugins.video.generate.source import Source, as_text, find_source
 
 STAGE = "generate"
+_OVERRIDE = re.compile(r"(seed|(model|data|trainer|plugins)(\.\w+)+)=")
 
 
 def generate(
@@ -29,6 +32,8 @@ def generate(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it exists.")] = False,
 ) -> None:
     """Make a video from a prompt, an image or a clip."""
+    if _OVERRIDE.match(prompt):
+        raise harness.PipelineError(f"{prompt} is a setting, and no prompt; put a prompt before it, or '' for none")
     output = output.expanduser().absolute()
     _check_files(output, overwrite, image, clip)
     found = find_source(source, stage, weights)
@@ -42,7 +47,7 @@ def generate(
     with scratch as folder:
         for record in found.hub_records:
             shutil.copy(record, folder)
-        _run({**pipeline, "output_dir": as_text(folder)}, overrides or []).replace(output)
+        _run({**pipeline, "output_dir": as_text(folder)}, overrides or [], found).replace(output)
     typer.echo(f"Wrote {output}")
 
 
@@ -59,7 +64,9 @@ def _check_files(output: Path, overwrite: bool, image: Path | None, clip: Path |
 
 
 def _pipeline(source: Source, prompt: str, image: Path | None, clip: Path | None) -> dict[str, Any]:
-    data = {"_target_": "harness_plugins.video.generate.request.Request", "prompt": prompt, **source.size}
+    data: dict[str, Any] = {"_target_": "harness_plugins.video.generate.request.Request", "prompt": prompt}
+    keeps_shape = source.has_other_ratios and (image or clip) and len(source.size) == 2
+    data |= {"usual_size": [source.size["height"], source.size["width"]]} if keeps_shape else source.size
     data |= {name: str(path.expanduser()) for name, path in (("image", image), ("clip", clip)) if path is not None}
     rollout = source.rollout | {"given": int(bool(image or clip)), "compare": False}
     return {
@@ -72,13 +79,17 @@ def _pipeline(source: Source, prompt: str, image: Path | None, clip: Path | None
     }
 
 
-def _run(pipeline: dict[str, Any], overrides: list[str]) -> Path:
+def _run(pipeline: dict[str, Any], overrides: list[str], source: Source) -> Path:
     """Returns the video. The launcher's own messages would name a folder that is about to go, so they are held back."""
     if any(each.partition("=")[0] == "output_dir" for each in overrides):
         raise harness.PipelineError("this command keeps no run folder; name the video with -o", key="output_dir")
     logging.disable(logging.INFO)
     try:
-        return harness.run(pipeline, overrides, plugins={STAGE: Generation()}) / STAGE / f"{NAME}.mp4"
+        return harness.run(pipeline, overrides, plugins={STAGE: Generation(source, overrides)}) / STAGE / f"{NAME}.mp4"
+    except harness.PipelineError as error:  # The user has written no pipeline, so only an override is a place to name.
+        raise harness.PipelineError(
+            each if (each.where or "").startswith("override") else replace(each, where=None) for each in error.problems
+        ) from None
     except RuntimeError as failure:  # It holds the report of the rank that failed.
         typer.echo(failure, err=True)
         raise typer.Exit(1) from None

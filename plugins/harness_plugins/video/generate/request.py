@@ -19,12 +19,16 @@ from torch.utils.data import DataLoader
 import harness
 from harness_plugins.video.clip_checks import warn_of_lost_shots
 from harness_plugins.video.data import VideoItem, collate, read_image
+from harness_plugins.video.data.buckets import Size, cropped
+from harness_plugins.video.data.census import MUCH
 from harness_plugins.video.data.container import UnreadableVideo
 from harness_plugins.video.data.dataset import from_bytes
 from harness_plugins.video.data.decode import decode
+from harness_plugins.video.data.image import is_image, open_image
 from harness_plugins.video.data.picture import Crop
 from harness_plugins.video.data.timeline import Timeline, probe
 from harness_plugins.video.finetune import VideoFinetune
+from harness_plugins.video.generate.source import WAN_5B_STRIDE, Source
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.base import RollsOut
 from harness_plugins.video.rollout.previews import even_shots
@@ -36,8 +40,6 @@ logger = logging.getLogger(__name__)
 
 NAME = "video"
 """The sample's name, on which its noise depends. It is always the same, so that a seed means one noise."""
-WAN_5B_STRIDE = 16
-"""Tells Wan 2.2 TI2V, which was trained at another size and frame rate, from the other models."""
 
 
 class Request(LightningDataModule):
@@ -48,9 +50,10 @@ class Request(LightningDataModule):
         image: The first frame.
         clip: A video whose last frames start this one.
         clip_frames: How many of them.
-        height: The size of the video; by default the one that Wan was trained on.
+        height: The size of the video; by default `usual_size`, or its area in the shape of the image or the clip.
         width: See `height`.
         shot_frames: As in `PromptData`; by default the shots share the length evenly.
+        usual_size: The height and width that the model was trained on; by default Wan's.
     """
 
     def __init__(
@@ -62,10 +65,11 @@ class Request(LightningDataModule):
         height: PositiveInt | None = None,
         width: PositiveInt | None = None,
         shot_frames: PositiveInt | Sequence[PositiveInt] | None = None,
+        usual_size: Size | None = None,
     ) -> None:
         super().__init__()
         self.prompt, self.image, self.clip, self.clip_frames = prompt, image, clip, clip_frames
-        self.height, self.width, self.shot_frames = height, width, shot_frames
+        self.height, self.width, self.shot_frames, self.usual_size = height, width, shot_frames, usual_size
 
     def settings(self, module: RollsOut) -> Rollout:
         """The module's own, with as many given frames as this request starts from."""
@@ -105,16 +109,30 @@ class Request(LightningDataModule):
         return prompt_item(NAME, self.prompt, video, self.shot_frames or even_shots(self.prompt, settings.frames))
 
     def _size(self, geometry: Geometry) -> tuple[int, int]:
-        height, width = (704, 1280) if geometry.stride == WAN_5B_STRIDE else (480, 832)
-        start = self.clip or self.image
-        if start is None or self.height or self.width:
+        height, width = self.usual_size or ((704, 1280) if geometry.stride == WAN_5B_STRIDE else (480, 832))
+        aspect = self._aspect()
+        if aspect is None or self.height or self.width:
             return self.height or height, self.width or width
         # The same area in the shape of the start, so that a portrait is not cropped to a strip.
-        aspect = _timeline(start).aspect
         exact = math.sqrt(height * width / aspect), math.sqrt(height * width * aspect)
         steps = [geometry.stride * patch for patch in geometry.patch]
         height, width = (max(1, round(side / step)) * step for side, step in zip(exact, steps, strict=True))
         return height, width
+
+    def _aspect(self) -> float | None:
+        """That of the image or the clip."""
+        start = self.clip or self.image
+        if start is None or not is_image(str(start)):
+            return start and _timeline(start).aspect
+        with _reading():
+            image = open_image(str(start))
+        return image.width / image.height
+
+    def warn_of_crop(self, geometry: Geometry) -> None:
+        (height, width), aspect = self._size(geometry), self._aspect()
+        if aspect is not None and (share := cropped((height, width), aspect)) > MUCH:
+            message = "A video of %d x %d crops %.0f%% of %s; `data.height` and `data.width` set another shape."
+            logger.warning(message, width, height, 100 * share, self.clip or self.image)
 
     def predict_dataloader(self) -> DataLoader[VideoItem]:
         assert self.trainer is not None
@@ -152,17 +170,23 @@ def _reading() -> Iterator[None]:
 class Generation:
     """The plugin that checks the request before any weights load, and shows its progress."""
 
+    def __init__(self, source: Source, overrides: Sequence[str]) -> None:
+        self._source, self._overrides = source, overrides
+
     @harness.hookimpl
     def harness_check_inputs(self, stage: harness.Stage) -> None:
         module = stage.model.build()
         if not isinstance(module, Recipe):
             message = f"a {type(module).__name__} makes no videos; name another source, or another --stage"
             raise harness.PipelineError(message, key="model")
+        if any("start_from" in each for each in self._overrides):
+            self._source.check_start_from(module)
         assert stage.data is not None
         request: Request = stage.data.build()
         module.rollout = request.settings(module)
         module.check_model(module.variant, module.geometry)
         warn_of_lost_shots([request.item(module.geometry, module.rollout)], module)
+        request.warn_of_crop(module.geometry)
         if request.prompt.strip() and module.sources.pretrained is None:
             logger.warning("This model has no text encoder, so the prompt changes nothing.")
 

@@ -13,9 +13,12 @@ from omegaconf import OmegaConf
 
 import harness
 from harness_plugins.video.export import model_section
-from harness_plugins.video.generate.request import WAN_5B_STRIDE
+from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.wan.sources import Sources
+from harness_plugins.video.wan.start_from import EXPERTS
 
+WAN_5B_STRIDE = 16
+"""Tells Wan 2.2 TI2V, which was trained at another size and frame rate, from the other models."""
 _PATHS = ("pretrained", "start_from", "longlive")
 """The arguments of a recipe that may name files."""
 _CLASS_KEYS = ("_target_", "class_path")
@@ -29,6 +32,8 @@ class Source:
     precision: str | int = field(default_factory=lambda: "bf16-mixed" if torch.cuda.is_available() else "32-true")
     size: dict[str, int] = field(default_factory=dict)
     """The `height` and `width` that it was trained on, if they are known."""
+    has_other_ratios: bool = False
+    """Whether it was also trained on other shapes of that area."""
     weights: dict[str, str] = field(default_factory=dict)
     """A stage's `weights_from`, if it needs one."""
     plugins: dict[str, Any] = field(default_factory=dict)
@@ -38,6 +43,29 @@ class Source:
     @property
     def rollout(self) -> dict[str, Any]:
         return dict(self.model.get("rollout") or {})
+
+    def check_start_from(self, module: Recipe) -> None:
+        """Refuse an override of `model.start_from` by which some weights would be dropped without a word.
+
+        Files are known by their names, so that an override can say where they have moved.
+        """
+        own = self.model.get("start_from") or self.model.get("longlive") or []
+        entries = own if isinstance(own, list) else [own]
+        paths = [str(each["path"] if isinstance(each, Mapping) else each) for each in entries]
+        if self.weights:
+            names = {Path(path).name for path in (*paths, self.model.get("longlive") or "")}
+            for each in module.start_from:
+                is_trained = not set(EXPERTS[each.expert or "both"]).isdisjoint(module.trained)
+                if is_trained and as_text(Path(each.path).name) not in names:
+                    raise harness.PipelineError(
+                        f"the run's trained weights would replace {each.path}; to combine the two, export the run, "
+                        f"and name the export as the source and in model.start_from=[EXPORT, {each.path}]",
+                        key="model.start_from",
+                    )
+        elif paths and Path(paths[-1]).name not in {as_text(Path(each.path).name) for each in module.start_from}:
+            wanted = ", ".join([*paths, *(str(each.path) for each in module.start_from)])
+            message = f"this takes the place of the export's own weights; to add to them, set it to [{wanted}]"
+            raise harness.PipelineError(message, key="model.start_from")
 
 
 def find_source(name: str, stage: str | None, weights: str | None) -> Source:
@@ -87,10 +115,18 @@ def _of_run(run: Path, name: str | None, pick: str) -> Source:
         model,
         precision=_merged(pipeline.get("trainer"), own.get("trainer")).get("precision", "32-true"),
         size={side: value for side, value in size.items() if isinstance(value, int)},
+        has_other_ratios=_has_other_ratios(settings),
         weights={"weights_from": as_text(f"{stage}:{pick}")},
         plugins={plugin: plugins.get(plugin) for plugin in needed},
         hub_records=tuple(run.glob("hub-*.json")),
     )
+
+
+def _has_other_ratios(settings: Mapping[str, Any]) -> bool:
+    """`settings` are those of a stage's record, by their dotted keys."""
+    own = {key.removeprefix("data.").removeprefix("videos."): value for key, value in settings.items()}
+    has_buckets = any(key.partition(".")[0] == "buckets" and value is not None for key, value in own.items())
+    return has_buckets and own.get("buckets.ratios") != []
 
 
 def _trained_stage(run: Path, name: str | None) -> tuple[Path, dict[str, Any]]:
