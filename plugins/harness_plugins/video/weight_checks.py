@@ -7,6 +7,7 @@ import harness
 from harness_plugins.video.checks import builds
 from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.recipes.base import Recipe
+from harness_plugins.video.wan.adapters import check_targets
 from harness_plugins.video.wan.longlive import LongLiveFile
 
 
@@ -15,6 +16,9 @@ def check_weights(stage: harness.Stage) -> str | None:
     if not builds(stage.model, Recipe):
         return None
     module: Recipe = stage.model.build()
+    if module.lora is not None:  # Otherwise a typing error would show only after the latent cache is filled.
+        shapes = module.sources.shapes(module.trained[0])
+        check_targets(module.lora.targets, [name.rpartition(".")[0] for name in shapes if len(shapes[name]) == 2])
     for part in module.variant.transformers:
         module.origin(part, module.lora if part in module.trained else None)
     if isinstance(module, VideoFinetune) and module.uses_pretrained_scheduler:

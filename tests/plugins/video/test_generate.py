@@ -11,6 +11,7 @@ from PIL import Image
 
 from harness_plugins.video.data import read_clip
 from harness_plugins.video.generate.request import Request
+from harness_plugins.video.rollout.film import Film
 from harness_plugins.video.rollout.sampler import Rollout
 from harness_plugins.video.wan.geometry import Geometry
 from tests.plugins.video import tiny
@@ -209,6 +210,22 @@ def test_a_portrait_keeps_its_shape_if_the_run_had_buckets_and_else_its_crop_is_
     assert "taken at 12 fps, but rollouts play at 16" in output
     assert re.search(r"Held out of training by `val_share`: clip-\d\.mp4", output)
     assert "Making 9 frames of 16 x 32" in cli(project, "generate", tmp_path / "run", *start)
+
+
+def test_a_mistyped_lora_target_is_refused_before_the_cache_is_filled(wan21, clips, tmp_path):
+    own = tiny.settings(
+        model__pretrained=wan21, model__lora__targets=["to_q", "k"], data__root=clips, data__min_frames=5
+    )
+    output = cli(tmp_path, "run", "wan-finetune", *own, status=2)
+    assert "no linear layer's name ends in 'k'" in output
+    assert "Stage encode" not in output
+
+
+def test_a_rollout_that_is_not_finite_is_named_once(tmp_path, caplog):
+    films = [Film(tmp_path, name, Rollout(frames=4), None) for name in ("sound", "diverged")]
+    piece = torch.stack([torch.zeros(3, 2, 16, 16), torch.full((3, 2, 16, 16), torch.nan)])
+    Film.record(films, [piece, piece], 4)
+    assert re.findall(r"(\w+)\.mp4 has pixels that are no numbers", caplog.text) == ["diverged"]
 
 
 def test_a_setting_is_not_taken_for_a_forgotten_prompt(tmp_path):

@@ -51,7 +51,8 @@ class Buckets:
 
     def lengths(self, frames: int) -> tuple[int, ...]:
         if max(self.frames, default=0) > frames:
-            message = f"{max(self.frames)} is more than `frames`, which is the longest bucket; raise that from {frames}"
+            remedy = f"raise that from {frames}, or list only shorter lengths here"
+            message = f"{max(self.frames)} is more than `frames`, which is the longest bucket; {remedy}"
             raise harness.PipelineError(message, key="data.buckets.frames")
         return tuple(sorted({*self.frames, frames}))
 

@@ -86,9 +86,15 @@ def _run(pipeline: dict[str, Any], overrides: list[str], source: Source) -> Path
     logging.disable(logging.INFO)
     try:
         return harness.run(pipeline, overrides, plugins={STAGE: Generation(source, overrides)}) / STAGE / f"{NAME}.mp4"
-    except harness.PipelineError as error:  # The user has written no pipeline, so only an override is a place to name.
+    except harness.PipelineError as error:
+        # The user has never seen this pipeline or its plugin, so their names would explain nothing.
         raise harness.PipelineError(
-            each if (each.where or "").startswith("override") else replace(each, where=None) for each in error.problems
+            replace(
+                each,
+                where=each.where if str(each.where).startswith("override") else None,
+                key=None if each.key == f"plugins.{STAGE}" else each.key,
+            )
+            for each in error.problems
         ) from None
     except RuntimeError as failure:  # It holds the report of the rank that failed.
         typer.echo(failure, err=True)

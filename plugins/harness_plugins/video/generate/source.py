@@ -15,7 +15,6 @@ import harness
 from harness_plugins.video.export import model_section
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.wan.sources import Sources
-from harness_plugins.video.wan.start_from import EXPERTS
 
 WAN_5B_STRIDE = 16
 """Tells Wan 2.2 TI2V, which was trained at another size and frame rate, from the other models."""
@@ -55,7 +54,8 @@ class Source:
         if self.weights:
             names = {Path(path).name for path in (*paths, self.model.get("longlive") or "")}
             for each in module.start_from:
-                is_trained = not set(EXPERTS[each.expert or "both"]).isdisjoint(module.trained)
+                with each.blamed():
+                    is_trained = any(each.place(part, module.variant.transformers) for part in module.trained)
                 if is_trained and as_text(Path(each.path).name) not in names:
                     raise harness.PipelineError(
                         f"the run's trained weights would replace {each.path}; to combine the two, export the run, "

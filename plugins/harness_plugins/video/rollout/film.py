@@ -1,5 +1,6 @@
 """A rollout's files: an mp4 and a contact sheet, written as its frames arrive."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,8 @@ from torch.nn.functional import interpolate
 from harness_plugins.video.data import VideoWriter
 from harness_plugins.video.rollout.sampler import Rollout
 from harness_plugins.video.rollout.sheet import contact_sheet, sheet_frames
+
+logger = logging.getLogger(__name__)
 
 COMPARED_HEIGHT = 256
 """A smaller comparison is enlarged to about this."""
@@ -45,6 +48,7 @@ class Film:
         self._writer = VideoWriter(self._written["video"], settings.fps)
         self._wanted = sheet_frames(settings.frames, settings.given)
         self._stills: list[Tensor] = []
+        self._is_finite = True
 
     @staticmethod
     def record(films: Sequence["Film"], pieces: Iterable[Tensor], frames: int) -> list[Written]:
@@ -62,6 +66,13 @@ class Film:
 
     def _add(self, piece: Tensor) -> None:
         start, views = self._writer.frames, piece.unsqueeze(0)
+        if self._is_finite and not piece.isfinite().all():
+            self._is_finite = False
+            logger.warning(
+                "%s has pixels that are no numbers (NaN), which show as grey and spoil its scores. "
+                "The weights have diverged, or the precision overflows; try earlier weights, or bf16-mixed.",
+                self._written["video"],
+            )
         if self._truth is not None:
             known = self._truth[:, start : start + piece.shape[1]]
             self._written["errors"] += (piece[:, : known.shape[1]] - known).square().mean(dim=(0, 2, 3)).tolist()

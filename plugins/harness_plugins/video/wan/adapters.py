@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+import harness
 from harness_plugins.video.wan import names
 from harness_plugins.video.wan.weight_files import Contents, Unusable
 
@@ -33,6 +34,14 @@ class LoRA:
 
     def adapts(self, layer: str) -> bool:
         return any(f".{layer}".endswith(f".{end}") for end in self.targets)
+
+
+def check_targets(targets: Sequence[str], layers: Sequence[str]) -> None:
+    """Refuse a target that is none of the linear `layers`, which peft would pass over."""
+    if unknown := [end for end in targets if not any(f".{name}".endswith(f".{end}") for name in layers)]:
+        known = ", ".join(name.removeprefix("blocks.0.") for name in layers if name.startswith("blocks.0."))
+        message = f"no linear layer's name ends in {unknown[0]!r}; a block has {known}"
+        raise harness.PipelineError(message, key="model.lora.targets")
 
 
 class Factors(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from diffusers.models.transformers.transformer_wan import WanAttention, WanAttnProcessor, WanTransformer3DModel
 from torch import Tensor
 
-import harness
+from harness_plugins.video.wan.adapters import check_targets
 from harness_plugins.video.wan.attention import Attend, Attention
 from harness_plugins.video.wan.rotary import Rotary
 
@@ -42,10 +42,7 @@ class WanNetwork(WanTransformer3DModel):
         from peft import LoraConfig
 
         layers = [name for name, layer in self.named_modules() if isinstance(layer, torch.nn.Linear)]
-        if unknown := [end for end in targets if not any(f".{name}".endswith(f".{end}") for name in layers)]:
-            known = ", ".join(name.removeprefix("blocks.0.") for name in layers if name.startswith("blocks.0."))
-            message = f"no linear layer's name ends in {unknown[0]!r}; a block has {known}"
-            raise harness.PipelineError(message, key="model.lora.targets")
+        check_targets(targets, layers)
         self.requires_grad_(False)
         self.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets)))
 
