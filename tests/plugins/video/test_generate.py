@@ -205,7 +205,7 @@ def test_a_portrait_keeps_its_shape_if_the_run_had_buckets_and_else_its_crop_is_
     )
     assert "A video of 32 x 16 crops 75% of" in cli(project, "generate", "run", *start)
     online = ("stages.encode=false", "stages.sample=false", "stages.train.data=${data}", "trainer.limit_val_batches=0")
-    footage = ("data.buckets={ratios: ['9:16']}", "data.fps=12", "data.val_share=0.1")
+    footage = ("data.buckets={}", "data.fps=12", "data.val_share=0.1")
     output = cli(project, "run", "train.yaml", f"output_dir={tmp_path}/run", *online, *footage)
     assert "taken at 12 fps, but rollouts play at 16" in output
     assert re.search(r"Held out of training by `val_share`: clip-\d\.mp4", output)
