@@ -122,8 +122,10 @@ class Request(LightningDataModule):
     def _aspect(self) -> float | None:
         """That of the image or the clip."""
         start = self.clip or self.image
-        if start is None or not is_image(str(start)):
-            return start and _timeline(start).aspect
+        if start is None:
+            return None
+        if not is_image(str(start)):
+            return _timeline(start).aspect
         with _reading():
             image = open_image(str(start))
         return image.width / image.height
