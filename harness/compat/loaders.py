@@ -1,6 +1,7 @@
 """torch's `DataLoader` from the inside."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -60,7 +61,7 @@ def with_state(loader: DataLoader[Any]) -> DataLoader[Any]:
     """torchdata's loader with the settings of `loader`, which must stream as usual."""
     settings = {name: getattr(loader, name) for name in _SETTINGS}
     # torchdata 0.11 calls this function, which newer versions of torch warn of or lack.
-    with mock.patch.object(torch, "set_vital", create=True):
+    with warnings.catch_warnings(action="ignore"), mock.patch.object(torch, "set_vital", create=True):
         stateful: DataLoader[Any] = StatefulDataLoader(**settings)
     return stateful
 

@@ -101,7 +101,7 @@ class LatentCache(LightningDataModule):
                 f"{len(missing)} of {len(crops)} clips are not in {self.folder}, first {crops[missing[0]].name!r}. "
                 "Put a LatentEncoder stage before this one, with this model's `pretrained` and `motion_frames`. If "
                 "that has finished, a video, a caption, a size or an encoder has changed since: "
-                "run with `--fresh`, which encodes only what is missing",
+                "move that stage's folder away, and it runs again and encodes only what is missing",
                 key="data.folder",
             )
         dataset = CachedClips([first.path for first, *_ in clips], [[each.path for each in rest] for _, *rest in clips])
