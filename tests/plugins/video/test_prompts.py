@@ -113,7 +113,7 @@ def test_the_fingerprint_that_run_folders_hold_stays_the_same(tmp_path):
         ("none.png", None, "there is no image"),
         ("empty.txt", b"\n \n", "holds no prompts"),
         ("clip.mp4", b"\0\0\0 ftypisom\xff\x80", r"data\.source: .*for clips use VideoData"),
-        ("wide.txt", "a cat".encode("utf-32-le"), "save it as UTF-8"),
+        ("wide.txt", "a cat".encode("utf-16-le"), "save it as UTF-8"),
         ("prompts.xlsx", b"PK\x03\x04\x14", "is a workbook"),
     ],
 )

@@ -70,7 +70,7 @@ class TextReader:
         text = text.replace("\ufeff", "").rstrip(END_PADDING)
         if "\0" in text:
             line = text.count("\n", 0, text.index("\0")) + 1
-            remedy = "remove it or, if this is UTF-16 or UTF-32 without a byte order mark, save it as UTF-8"
+            remedy = "remove it or, if this is UTF-16 without a byte order mark, save it as UTF-8"
             raise mistake(path, line, f"has a NUL character, so it is not plain text; {remedy}")
         return text
 
@@ -84,7 +84,7 @@ class TextReader:
 
     def _decode(self, path: Path, data: bytes) -> str:
         code_page = self.encoding or WESTERN
-        decoded = UnicodeDammit(data, user_encodings=[*_unmarked_utf16(data), "utf-8", code_page])
+        decoded = UnicodeDammit(data, user_encodings=["utf-8", code_page])
         text, used = decoded.unicode_markup or "", codecs.lookup(decoded.original_encoding or "utf-8").name
         is_unicode = used.startswith("utf-")
         if decoded.contains_replacement_characters or not (is_unicode or used == codecs.lookup(code_page).name):
@@ -94,12 +94,3 @@ class TextReader:
         if word and not is_unicode and not self.encoding:
             self._guesses[path] = f"{path} ({word[0]!r} in {WESTERN})"
         return text
-
-
-def _unmarked_utf16(data: bytes) -> list[str]:
-    """Its name, if every other byte is mostly NUL. Without a byte order mark, such a file would pass for UTF-8."""
-    head = data[:200]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) * 4 <= len(head) or min(even, odd) * 4 > max(even, odd):
-        return []
-    return ["utf-16-be" if even > odd else "utf-16-le"]

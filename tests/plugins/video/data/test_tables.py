@@ -129,8 +129,9 @@ def test_unicode_is_read_without_a_warning_whatever_the_setting(tmp_path, saved_
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_utf_16_without_a_byte_order_mark_is_read(read, encoding):
-    assert read("video,text\na.mp4,A café\n".encode(encoding))[0].caption == "A café"
+def test_utf_16_without_a_byte_order_mark_is_named(read, encoding):
+    with pytest.raises(harness.PipelineError, match="UTF-16 without a byte order mark"):
+        read("video,text\na.mp4,A café\n".encode(encoding))
 
 
 @pytest.mark.parametrize(("encoding", "caption"), [("cp932", "猫が寝ている"), ("mac_roman", "Un café crème")])
