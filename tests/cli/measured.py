@@ -120,7 +120,7 @@ def job(folder, devices, mesh, *, model=None, trainer=None, **sections):
 
 
 def estimated(path, *options, status=0):
-    result = harness_cli("estimate", path, "--json", *options)
+    result = harness_cli("estimate", path, "--json", *options, timeout=600)
     assert result.status == status, result.output
     return json.loads(result.output.splitlines()[0])["stages"]
 

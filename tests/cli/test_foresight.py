@@ -98,7 +98,7 @@ def test_a_later_stages_file_is_opened_before_any_rank_starts(tmp_path):
         ("guard.timeout=.inf", "more than torch can wait"),
         ("output_dir=s3://bucket/run", "is a URL"),
         ("ckpt_path=https://localhost/a.ckpt", "is a URL"),
-        ("weights_from=gs://bucket/a.ckpt", "a local path"),
+        ("weights_from=gs://bucket/a.ckpt?key=1", "put credentials in the environment"),
     ],
 )
 def test_absurd_sizes_and_urls_are_refused_where_they_were_set(tmp_path, override, words):

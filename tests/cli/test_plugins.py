@@ -18,7 +18,7 @@ def test_the_list_has_versions_hooks_and_settings_and_survives_broken_plugins(si
     assert result.status == 0, result.output
     blocks = {block.split()[0]: block for block in result.output.split("\n\n")}
     assert blocks["mesh"].startswith("mesh (lightning-harness 0.")
-    assert "hooks: harness_setup_groups, harness_plan, " in blocks["mesh"]
+    assert "harness_setup_groups, harness_shard_modules" in blocks["mesh"]
     assert "\n  settings: sp, fsdp, wrap, tp, " in blocks["mesh"]
     assert "not usable: the plugin 'broken' does not import (OSError: no driver)" in blocks["broken"]
     assert "not usable: first-twin" in blocks["twin"]

@@ -76,7 +76,7 @@ def test_dropping_a_stage(load, off):
         ("stages.train=false", "neither an earlier stage nor a file"),
         ("stages.train.weights_from=sample", "has not run by then"),
         ("stages.sample.weights_from=trian:best", "did you mean `train`?"),
-        ("stages.sample.weights_from=s3://bucket/a.ckpt", "a local path"),
+        ("stages.sample.weights_from=s3://me:secret@bucket/a.ckpt", "put credentials in the environment"),
         ("stages.sample.ckpt_path=a.ckpt", "remove one of them"),
         ("weights_from=a.ckpt", "set `stages.train.weights_from`"),
         ("stages.train.action=train", "expected `fit`, `predict`, `test` or `validate`"),

@@ -90,12 +90,14 @@ class Stacked(Net):
         self.net, self.automatic_optimization = torch.nn.ModuleList(Block(4, 0) for _ in range(8)), automatic
 
     def training_step(self, batch):
-        def count(_):
+        def count():
             sizes = [each.untyped_storage().nbytes() for each in gc.get_objects() if type(each) is torch.Tensor]
-            whole_gradients.append(sizes.count(4 * 20))
+            return sizes.count(4 * 20)
 
         whole_gradients, x = [], batch["x"].requires_grad_()
-        x.register_hook(count)
+        gc.collect()
+        before = count()
+        x.register_hook(lambda _: whole_gradients.append(count() - before))
         for block in self.net:
             x = block(x)
         self.check = lambda: 0 < whole_gradients[0] <= 2

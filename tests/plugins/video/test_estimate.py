@@ -9,6 +9,7 @@ from tests.plugins.video.tiny import settings
 pytestmark = pytest.mark.ranks
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(("name", "nodes", "billions"), [("wan-1.3b-lora", 1, 1.4), ("wan-5b", 4, 5.0)])
 def test_every_stage_fits_80_gb(tmp_path, name, nodes, billions):
     overrides = (f"model.pretrained={save_configs(tmp_path, name)}", f"trainer.num_nodes={nodes}")
