@@ -25,6 +25,8 @@ NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOut
 """What a fake tensor raises for an operator whose result, or the shape of it, depends on values."""
 FakeTensor = fake_tensor.FakeTensor
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+_reductions: list[Any] = []
+"""That of the collective which Python is calling. In torch 2.8, an operator's own argument does not tell."""
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -94,6 +96,8 @@ def start_fake_group(size: int) -> None:
     """Make this process rank 0 of `size`, in a default process group that communicates nothing."""
     import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
     dist.init_process_group("fake", rank=0, world_size=size, store=dist.HashStore())
+    for name in ("allreduce", "reduce"):
+        setattr(dist.ProcessGroup, name, _noting_reduction(getattr(dist.ProcessGroup, name)))
 
 
 def group_of(arguments: dict[str, Any]) -> Any:
@@ -104,9 +108,20 @@ def group_of(arguments: dict[str, Any]) -> Any:
     return distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
 
 
-def is_sum(reduction: Any) -> bool:
-    """For the `reduce_op` of a collective operator, which is not the class that Python passes."""
-    return bool(reduction.op() == int(dist.ReduceOp.SUM))  # type: ignore[call-overload]
+def _noting_reduction(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(group: Any, tensors: Any, *options: Any) -> Any:
+        _reductions.append(getattr(options[0], "reduceOp", options[0]) if options else dist.ReduceOp.SUM)
+        try:
+            return method(group, tensors, *options)
+        finally:
+            _reductions.pop()
+
+    return noted
+
+
+def is_summing() -> bool:
+    """Whether the reduction that is under way is a sum, as those are that torch starts outside of Python."""
+    return not _reductions or bool(_reductions[-1] == dist.ReduceOp.SUM)
 
 
 def finished_work(tensors: list[Tensor]) -> Any:

@@ -4,6 +4,7 @@ A fake tensor takes a millisecond for some operators, and a model repeats a few 
 each distinct call is worked out once.
 """
 
+import math
 import mmap
 import sys
 from collections.abc import Hashable, Sequence
@@ -47,9 +48,17 @@ class Outcome:
         tensors, leaves = list(inputs), []
         for leaf in self.leaves:
             if isinstance(leaf, _Shape):
-                tensors.append(_allocate(leaf) if leaf.shares is None else _view(tensors[leaf.shares], leaf))
+                tensors.append(
+                    self._new(leaf, len(tensors)) if leaf.shares is None else _view(tensors[leaf.shares], leaf)
+                )
             leaves.append(tensors[-1] if isinstance(leaf, _Shape) else leaf)
         return leaves[0] if self.structure is None else fake.unflatten(leaves, self.structure), tensors[len(inputs) :]
+
+    def _new(self, leaf: _Shape, number: int) -> Tensor:
+        """A result may be a slice of a later one, whose storage must then have room for both."""
+        later = [each for each in self.leaves if isinstance(each, _Shape) and each.shares == number]
+        largest = max([leaf, *later], key=lambda each: math.prod(each.size))
+        return _view(_allocate(largest), leaf) if largest is not leaf else _allocate(leaf)
 
 
 class Shapes:

@@ -55,6 +55,8 @@ class FakeWorld(World):
 
 
 def is_collective(operator: fake.Operator) -> bool:
+    if operator.name.startswith("fsdp::"):  # in torch 2.8, one of these copies takes a group only to allocate from it
+        return False
     return "group_name" in operator.arguments or "process_group" in operator.arguments or "wait_tensor" in operator.name
 
 
@@ -85,7 +87,7 @@ class Traffic:
                 copies = output.numel() // max(inputs[0].numel(), 1)
                 output.copy_(inputs[0].flatten().repeat(copies).view(output.shape))
         elif known and word in ("allreduce", "reduce"):
-            if fake.is_sum(arguments["reduce_op"]):
+            if fake.is_summing():
                 for output in outputs:
                     output.copy_(output * fake.group_of(arguments).size())
         elif word not in ("broadcast", "send"):
