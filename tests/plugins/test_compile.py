@@ -109,7 +109,8 @@ def test_a_resume_may_switch_it_on_under_ddp_and_within_a_unit_of_fsdp2_and_off_
     for steps, (graphs, fsdp) in enumerate([(0, 1), (1, 1), (1, 2), (0, 1)], start=1):
         plugin = "{backend: eager}" if graphs else "false"
         output = train(tmp_path, f"trainer.max_steps={steps}", f"plugins.compile={plugin}", mesh={"fsdp": fsdp})
-        assert f"graphs: {graphs}" in output
+        one_for_each_block = fsdp > 1 and torch.__version__ < "2.9"
+        assert f"graphs: {graphs * (1 + one_for_each_block)}" in output
     assert_same_weights(tmp_path / "run", eager, atol=1e-5)
 
 

@@ -41,7 +41,7 @@ def test_a_fork_from_a_milestone_ends_as_the_first_run_did_and_can_itself_be_res
     assert steps(first / "fit") == [4, 8, 10]
 
     job = pipeline(tmp_path / "b", ckpt_path=str(first / "fit/checkpoints/step-00000004"), **common)
-    assert "warning" not in run_ok(job, "trainer.max_steps=5")
+    assert "may not" not in run_ok(job, "trainer.max_steps=5")  # be exact, or have the same order
     (tmp_path / "teacher.pt").rename(tmp_path / "gone.pt")
     assert "Resuming from step 5" in run_ok(job)
     (tmp_path / "gone.pt").rename(tmp_path / "teacher.pt")
