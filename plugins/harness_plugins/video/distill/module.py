@@ -1,0 +1,284 @@
+"""The LightningModule that distils a block-causal Wan model to a few steps without guidance."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import harness
+from harness_plugins.video.distill import checks
+from harness_plugins.video.distill.matching import Matching
+from harness_plugins.video.distill.roles import CRITIC, Role, add_critic
+from harness_plugins.video.distill.self_forcing import SelfForcing
+from harness_plugins.video.distill.settings import CriticAdamW, StudentAdamW, StudentRollout, Teacher, TeachersFile
+from harness_plugins.video.distill.update import Update
+from harness_plugins.video.module import VideoDiffusion
+from harness_plugins.video.recipes.base import Generators, Network, Starts, as_sources
+from harness_plugins.video.rollout.causal import block_texts
+from harness_plugins.video.rollout.renoising import RenoisingSampler
+from harness_plugins.video.wan.adapters import LoRA
+from harness_plugins.video.wan.clips import Clips
+from harness_plugins.video.wan.flow import Flow
+from harness_plugins.video.wan.geometry import Geometry
+from harness_plugins.video.wan.sources import Config
+from harness_plugins.video.wan.start_from import Origin
+from harness_plugins.video.wan.transformer import CausalWanTransformer
+from harness_plugins.video.wan.variant import HIGH
+
+_ONLY_FOR_VIDEOS = ("frames", "fps", "compare", "previews", "preview_prompts", "preview_source", "negative_prompt")
+"""The settings of `rollout` that training does not read."""
+
+
+class VideoDistillation(VideoDiffusion):
+    """Distribution matching on the student's own rollouts. Of the data it reads captions and `rollout.given` frames.
+
+    A step is `critic_updates` updates of the critic and then one of the student, each on a new rollout of the batch.
+
+    Args:
+        pretrained: A Wan pipeline in diffusers' layout, by hub name or folder. Without one there is no text encoder.
+        transformer: The config of a `WanTransformer3DModel` to use instead, whose weights come from `weights_from`.
+        vae: Likewise for the VAE.
+        start_from: The student's files of weights or LoRAs, in this order.
+        teacher: Its weights, its attention and its guidance.
+        block_frames: Latent frames in a block.
+        scored_frames: How many frames of a rollout the teacher sees, the last: the length that it was trained on.
+        longest_rollout: For long tuning, the frames up to which a rollout's length is drawn.
+        critic_updates: How many the critic gets for each of the student's.
+        lora: Train adapters on the student and on the critic, not the whole transformers.
+        activation_checkpointing: Recompute each layer in the backward pass.
+        max_grad_norm: The norm to which each update's gradient is clipped.
+    """
+
+    may_change_on_resume = ("activation_checkpointing", *(f"rollout.{name}" for name in _ONLY_FOR_VIDEOS))
+    ema_ignores = (f"{CRITIC}.*", f"*.{CRITIC}.*")
+    teacher: CausalWanTransformer
+    critic: CausalWanTransformer
+
+    def __init__(
+        self,
+        pretrained: str | None = None,
+        *,
+        transformer: Config | None = None,
+        vae: Config | None = None,
+        start_from: Starts | None = None,
+        teacher: Teacher | None = None,
+        block_frames: PositiveInt = 8,
+        scored_frames: PositiveInt = 125,
+        longest_rollout: PositiveInt | None = None,
+        critic_updates: PositiveInt = 5,
+        lora: LoRA | None = None,
+        activation_checkpointing: bool = False,
+        max_grad_norm: PositiveFloat | None = 10.0,
+        flow: Flow | None = None,
+        optimizer: StudentAdamW | None = None,
+        critic_optimizer: CriticAdamW | None = None,
+        rollout: StudentRollout | None = None,
+    ) -> None:
+        super().__init__(
+            pretrained,
+            transformer=transformer,
+            vae=vae,
+            start_from=start_from,
+            block_frames=block_frames,
+            lora=lora,
+            activation_checkpointing=activation_checkpointing,
+            flow=flow,
+            optimizer=optimizer or StudentAdamW(),
+            rollout=rollout or StudentRollout(),
+        )
+        self.automatic_optimization = False
+        self.teaching, self.critic_adamw = teacher or Teacher(), critic_optimizer or CriticAdamW()
+        self.scored_frames, self.longest_rollout = scored_frames, longest_rollout or scored_frames
+        self.critic_updates, self.max_grad_norm = critic_updates, max_grad_norm
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the teacher is the student without its adapters."""
+        return self.lora is not None and self.teaching.start_from is None
+
+    def teacher_origin(self) -> Origin:
+        """What its files hold for the teacher, into whose weights all LoRAs are merged."""
+        own = self.teaching.start_from
+        if self.shares_weights and self.origin(HIGH, self.lora).continued:
+            message = "the student would go on training the last LoRA, which the teacher would then lack; give it "
+            message += "`merge: true`, or list the teacher's own files in `model.teacher.start_from`"
+            raise harness.PipelineError(message, key="model.start_from")
+        files = self.start_from if own is None else [TeachersFile(**vars(each)) for each in as_sources(own)]
+        return Origin.open(files, HIGH, (HIGH,), self.sources.shapes() if files else {}, None)
+
+    def check_length(self, geometry: Geometry, frames: int, sp: int, key: str) -> None:
+        """Clips of any length will do, since only their first frames are read."""
+
+    def check_stage(self, stage: harness.Stage, geometry: Geometry, sp: int) -> None:
+        if stage.action != "predict":
+            checks.check_sampler(self.rollout)
+            checks.check_lengths(self, geometry, sp)
+            checks.check_teacher(self, stage)
+
+    def build_transformer(self, network: type[Network], part: str, lora: LoRA | None) -> Network:
+        student = super().build_transformer(network, part, lora)
+        if lora is not None and self.shares_weights:
+            add_critic(student, lora)
+        return student
+
+    def configure_model(self) -> None:
+        if self.in_a_stage:
+            context = harness.context(self.trainer)
+            self.check_stage(context.stage, self.geometry, context.groups["sp"].size)
+        super().configure_model()
+        if hasattr(self, "teacher") or self._only_samples:
+            return
+        origin = self.teacher_origin()
+        if self.shares_weights:
+            return
+        origin.log("teacher")
+        self.teacher = self._build_score_network(origin).requires_grad_(False)
+        if self.lora is None:
+            self.critic = self._build_score_network(origin)
+            return
+        with self.same_on_all_ranks():
+            add_critic(self.teacher, self.lora)
+        if self.in_a_stage and self.lora.base_dtype == "bfloat16":
+            self.teacher.narrow_frozen_layers()
+
+    def _build_score_network(self, origin: Origin) -> CausalWanTransformer:
+        with self.same_on_all_ranks():
+            network = CausalWanTransformer.adopt(self._stock_transformer(HIGH, origin))
+        network.gradient_checkpointing = self.activation_checkpointing
+        return network
+
+    @property
+    def _only_samples(self) -> bool:
+        """Whether the student is all that is needed. A whole checkpoint only fits a module that has all of the roles."""
+        if not self.in_a_stage or self.trainer.state.fn != "predict":
+            return False
+        stage = harness.context(self.trainer).stage
+        return stage.ckpt_path is None and self._loaded.isdisjoint(("", "teacher", CRITIC))
+
+    @property
+    def _loaded(self) -> set[str]:
+        return {each.submodule for each in harness.context(self.trainer).stage.weights_from}
+
+    @torch.no_grad()
+    def on_train_start(self) -> None:
+        """`weights_from` reaches the teacher only after the critic has been built like it."""
+        if self.global_step == 0 and self.lora is None and self._loaded.isdisjoint(("", CRITIC)):
+            for own, teachers in zip(self.critic.parameters(), self.teacher.parameters(), strict=True):
+                own.copy_(teachers)
+
+    def configure_optimizers(self) -> Any:
+        trained: dict[bool, list[nn.Parameter]] = {False: [], True: []}
+        for name, parameter in self.named_parameters():
+            trained[CRITIC in name.split(".")].append(parameter)
+        both = self.adamw.configure(self, trained[False]), self.critic_adamw.configure(self, trained[True])
+        schedules: list[Any] = [each["lr_scheduler"] for each in both]
+        return [each["optimizer"] for each in both], [each["scheduler"] for each in schedules]
+
+    def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> None:  # type: ignore[override]
+        context, clips = harness.context(self.trainer), self._encode(batch)
+        generator = partial(context.generator, "train", self.global_step)
+        # Autocast would keep the weights that it has cast, without their gradient and from before an update.
+        kind = self.device.type
+        with torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
+            critics = [self.update_critic(clips, partial(generator, CRITIC, n)) for n in range(self.critic_updates)]
+            loss = self.update_student(clips, partial(generator, "student"))
+        for schedule in self.trainer.lr_scheduler_configs:
+            schedule.scheduler.step()
+        count = context.batch.count
+        means = {"loss": loss / max(count, 1), "critic_loss": torch.stack(critics).mean() / max(count, 1)}
+        self.log_dict(means, prog_bar=True, sync_dist=True, batch_size=count)
+
+    def update_critic(self, clips: Clips, generator: Generators) -> Tensor:
+        losses = self._update(clips, generator).critic_losses()
+        with self._role(CRITIC).acting():
+            loss = self._backward(losses)
+        # Lightning counts the steps of the optimizers that it hands out, so this one goes straight to the strategy.
+        optimizer = self.trainer.optimizers[1]
+        self.trainer.strategy.optimizer_step(optimizer, lambda: None)
+        optimizer.zero_grad()
+        return loss
+
+    def update_student(self, clips: Clips, generator: Generators) -> Tensor:
+        loss = torch.stack([self._backward(each) for each in self._update(clips, generator).student_losses()]).sum()
+        optimizer, _ = self.optimizers()  # type: ignore[misc]
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    def _backward(self, losses: Tensor) -> Tensor:
+        context = harness.context(self.trainer)
+        # Gradients are averaged over the sequence peers, but their parts of the loss have to add up.
+        loss = losses.sum() * context.groups["sp"].size
+        self.manual_backward(loss * context.batch.scale)
+        return loss.detach()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self.max_grad_norm is not None:
+            self.clip_gradients(optimizer, self.max_grad_norm, "norm")
+
+    def losses(self, batch: Mapping[str, Any], generator: Generators, *, training: bool) -> Tensor:
+        return torch.stack(list(self._update(self._encode(batch), generator).student_losses())).sum(dim=0)
+
+    def draw_extent(self, generator: Generators) -> tuple[int, int]:
+        """A rollout's blocks, and the steps of each. All ranks draw the same, since FSDP2's must make the same calls."""
+        shortest, longest = self.blocks_in(self.scored_frames), self.blocks_in(self.longest_rollout)
+        blocks = torch.randint(shortest, longest + 1, (), generator=generator("blocks"))
+        return int(blocks), 1 + int(torch.randint(self.rollout.steps, (), generator=generator("steps")))
+
+    def blocks_in(self, frames: int) -> int:
+        return self.geometry.latent_frames(frames) // self.block_frames
+
+    def _encode(self, batch: Mapping[str, Any]) -> Clips:
+        negative = [self.teaching.negative_prompt] if self.teaching.guidance != 1 else []
+        texts = [*negative, *self._prompts_for(batch["captions"])]
+        clips = self.encode_batch(batch, self.rollout.given, texts)
+        checks.check_embedded(clips.texts, texts)
+        return replace(clips, cut_prefix=self._datas_prefix)
+
+    def _role(self, adapter: str | None) -> Role:
+        """The critic, or without an adapter's name the teacher."""
+        if self.shares_weights:
+            network = self.transformer
+        else:
+            network = self.critic if adapter and self.lora is None else self.teacher
+        peers = harness.context(self.trainer).groups["sp"]
+        return Role(network, adapter, self.teaching.attention == "causal", self.block_frames, peers)
+
+    def _update(self, clips: Clips, generator: Generators) -> Update:
+        context, teaching, size = harness.context(self.trainer), self.teaching, self.block_frames
+        peers, places = context.groups["sp"], context.batch.places.tolist()
+        blocks, steps = self.draw_extent(generator)
+
+        def noise(*key: int | str) -> Tensor:
+            shape = (self.geometry.channels, size, *clips.latents.shape[3:])
+            values = [torch.randn(shape, generator=generator(place, *key), dtype=torch.float32) for place in places]
+            return torch.stack(values).to(self.device)
+
+        sampler = RenoisingSampler(
+            self.transformer,
+            self.rollout,
+            size,
+            self.flow.shift,
+            peers,
+            levels=self.rollout.levels(self.flow.shift)[:steps],
+            fresh_noise=(noise("afresh", number) for number in itertools.count()),
+        )
+        text, causal = block_texts(clips, self.rollout, size), teaching.attention == "causal"
+        return Update(
+            SelfForcing(sampler, clips.latents, partial(noise, "block"), text, clips.cuts(size)),
+            Matching(self._role(None), self._role(CRITIC), teaching.guidance, size),
+            scored=range(blocks - self.blocks_in(self.scored_frames), blocks),
+            causal=causal,
+            shows_given=causal or self.variant.conditioning == "frames",
+            negative=clips.texts([teaching.negative_prompt] * len(places)) if teaching.guidance != 1 else None,
+            flow=self.flow,
+            batch=context.batch,
+            peers=peers,
+            generator=generator,
+        )

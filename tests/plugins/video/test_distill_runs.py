@@ -1,0 +1,138 @@
+"""`VideoDistillation` in whole runs of a tiny Wan model: across layouts, killed, and exported."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from safetensors.torch import load_file
+
+from harness.testing import load_weights
+from harness_plugins.video import VideoDistillation
+from tests.plugins.video.tiny import assert_verified, settings
+from tests.support import assert_same_weights, harness_cli, read_metrics, run_ok, target
+
+pytestmark = pytest.mark.ranks
+
+RECIPE = "harness_plugins.video.VideoDistillation"
+PIPELINE = """
+output_dir: run
+plugins: {mesh: {}, ema: {decay: 0.5}, video: {}}
+model:
+  _target_: harness_plugins.video.VideoDistillation
+  block_frames: 2
+  scored_frames: 13
+  longest_rollout: 29
+  critic_updates: 2
+  activation_checkpointing: true
+  max_grad_norm: 0.1
+  teacher: {negative_prompt: blurred}
+  optimizer: {lr: 1e-4, warmup_steps: 3}
+  critic_optimizer: {lr: 1e-4, warmup_steps: 3}
+  rollout: {frames: 13, steps: 2, timesteps: [1000, 400], window: 1, sinks: 1}
+data: {_target_: harness_plugins.video.PromptData, source: prompts.txt, height: 32, width: 16, shot_frames: 12}
+trainer: {accelerator: cpu, devices: 1, max_steps: 3, log_every_n_steps: 1, logger: false}
+checkpoint: {every_n_steps: 1}
+"""
+LORA = {"model__lora": {"rank": 2}}
+BIDIRECTIONAL = {"model__teacher__attention": "bidirectional"}
+SMALL = settings(data__height=32, data__width=16, trainer__precision="32-true")
+LAYOUTS = {
+    "dp 2": (2, {}),
+    "sp 2, bidirectional teacher": (2, {"plugins__mesh__sp": 2, **BIDIRECTIONAL}),
+    "fsdp 2, LoRA": (2, {"plugins__mesh__fsdp": 2, **LORA}),
+    "dp 2 x sp 2, LoRA, own teacher": (4, {"plugins__mesh__sp": 2, "model__teacher__start_from": [], **LORA}),
+}
+
+
+class Parted(VideoDistillation):
+    """The student's gradient is the gap between critic and teacher, so at the real start it is mostly rounding."""
+
+    @torch.no_grad()
+    def on_train_start(self):
+        super().on_train_start()
+        for name, each in self.named_parameters():
+            if "critic" in name:
+                each.mul_(0.7).add_(0.05)
+
+
+class Kill(Callback):
+    """Kills its rank in the third step, between the critic's updates and the student's, unless that has happened."""
+
+    def on_before_backward(self, trainer, module, loss):
+        if trainer.global_step == 2 and trainer.optimizers[1].state and not os.path.exists("killed"):
+            self.passes = getattr(self, "passes", 0) + 1
+            if self.passes > module.critic_updates and trainer.is_global_zero:
+                open("killed", "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.fixture
+def job(tmp_path, wan21):
+    """Three prompts, so that two replicas pad their last batch."""
+    (tmp_path / "prompts.txt").write_text("a red wave | a blue wave\na green wave\na grey wave [20 frames] | a wave\n")
+    (tmp_path / "distill.yaml").write_text(PIPELINE)
+    return ["distill.yaml", *settings(model__pretrained=wan21)]
+
+
+@pytest.mark.parametrize(("devices", "overrides"), LAYOUTS.values(), ids=LAYOUTS)
+def test_the_layout_agrees_with_one_process(tmp_path, job, devices, overrides):
+    (tmp_path / "distill.yaml").write_text(PIPELINE.replace(RECIPE, target(Parted)["_target_"]))
+    overrides = settings(trainer__devices=devices, **overrides)
+    result = harness_cli("verify", *job, *overrides, "--steps", 2, "--tolerance", 1e-5, cwd=tmp_path)
+    print(result.output)
+    assert_verified(result, steps=2 * 3)  # Each update of the critic is compared too.
+
+
+@pytest.mark.parametrize("overrides", [LORA, {"plugins__mesh__fsdp": 2}], ids=["dp 2, LoRA", "fsdp 2"])
+def test_a_killed_run_ends_on_the_same_weights(tmp_path, job, overrides):
+    job += settings(trainer__devices=2, trainer__callbacks=[target(Kill)], **overrides)
+    assert harness_cli("run", *job, cwd=tmp_path).status == 1
+    assert (tmp_path / "killed").exists()
+    run_ok(*job, cwd=tmp_path)
+    run_ok(*job, "output_dir=unbroken", cwd=tmp_path)
+    for pick in ("last", "ema"):
+        assert_same_weights(tmp_path / "run", tmp_path / "unbroken", pick)
+
+    last, averaged = (load_weights(tmp_path / "run", pick) for pick in ("last", "ema"))
+    assert {name.partition(".")[0] for name in last} <= {"transformer", "critic"}
+    lags = {name for name in last if not torch.equal(last[name], averaged[name])}
+    assert lags
+    assert not any("critic" in name for name in lags)
+    assert any("critic" in name for name in last)
+
+
+def test_an_export_is_the_student_and_samples_as_its_run_does(tmp_path, job, clips):
+    data = {"_target_": "harness_plugins.video.VideoData", "root": clips, "frames": 5, "height": 32, "width": 16}
+    changes = {"model__rollout__given": 1, "model__optimizer__lr": 0.05, "trainer__precision": "bf16-mixed"}
+    run_ok(*job, *settings(data=data, **changes, **LORA), cwd=tmp_path)
+    (stage,) = (tmp_path / "run").glob("*/checkpoints")
+    assert [line["step"] for line in read_metrics(stage.parent) if "critic_loss" in line] == [0, 1, 2]
+
+    assert harness_cli("export", "run", "out", cwd=tmp_path).status == 0
+    trained = {name: each for name, each in load_weights(tmp_path / "run").items() if ".default." in name}
+    exported = load_file(tmp_path / "out" / "pytorch_lora_weights.safetensors")
+    torch.testing.assert_close(exported, {name.replace(".default", ""): each for name, each in trained.items()})
+    assert all(each.any() for each in exported.values())
+    assert json.loads((tmp_path / "out" / "recipe.json").read_text())["rollout"]["timesteps"] == [1000, 400]
+    for source in ("run", "out"):
+        result = harness_cli("generate", source, "a red wave", "-o", f"{source}.mp4", *SMALL, cwd=tmp_path)
+        assert result.status == 0, result.output
+    assert (tmp_path / "run.mp4").read_bytes() == (tmp_path / "out.mp4").read_bytes()
+
+
+def test_the_quickstart_starts_its_critic_as_the_teachers_stage_and_writes_its_table(tmp_path):
+    short = {f"stages__{name}__trainer__max_steps": 2 for name in ("vae", "train", "teacher", "distill")}
+    short |= {"trainer__devices": 1, "data__eval_frames": 8, "stages__encode__data__min_clips": 8}
+    short |= {"stages__distill__model__critic_optimizer__lr": 1e-9, "study__seeds": 1, "study__videos": 4}
+    run_ok("quickstart-distill", *settings(output_dir="run", **short), cwd=tmp_path)
+    run = tmp_path / "run"
+    distilled, teacher, base = (load_weights(run / name) for name in ("distill", "teacher", "train"))
+    name = "blocks.0.attn1.to_q.weight"
+    torch.testing.assert_close(distilled[f"critic.{name}"], teacher[f"transformer.{name}"], atol=1e-7, rtol=0)
+    assert not torch.allclose(distilled[f"critic.{name}"], base[f"transformer.{name}"], atol=1e-5)
+    rows = [line.split(" | ")[0] for line in (run / "few-steps.md").read_text().splitlines()[2:]]
+    assert rows == ["| base, 1 step", "| base, 4 steps", "| base, 16 steps", "| student, 1 step"]
+    assert (run / "few-steps.png").exists()
