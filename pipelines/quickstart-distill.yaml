@@ -4,7 +4,11 @@ extends: quickstart
 plugins: {distvae: false}
 
 from_no_frames: &from_no_frames {frames: 32, given: 0, window: 3, fps: 12, compare: false}
-study: &study {_target_: harness_plugins.video.FewStepStudy, size: ["${data.height}", "${data.width}"]}
+videos: 64        # for each model and each of three seeds
+study: &study
+  _target_: harness_plugins.video.FewStepStudy
+  size: ["${data.height}", "${data.width}"]
+  videos: ${videos}
 
 stages:
   sample: false

@@ -50,12 +50,18 @@ LAYOUTS = {
 class Parted(VideoDistillation):
     """The student's gradient is the gap between critic and teacher, so at the real start it is mostly rounding."""
 
+    def configure_model(self):
+        super().configure_model()
+        with self.same_on_all_ranks():
+            for name, each in self.named_parameters():
+                if ".lora_B.critic." in name:
+                    torch.nn.init.normal_(each, std=0.05)
+
     @torch.no_grad()
     def on_train_start(self):
         super().on_train_start()
-        for name, each in self.named_parameters():
-            if "critic" in name:
-                each.mul_(0.7).add_(0.05)
+        for each in self.critic.parameters() if self.lora is None else ():
+            each.mul_(0.7).add_(0.05)
 
 
 class Kill(Callback):
@@ -126,7 +132,7 @@ def test_an_export_is_the_student_and_samples_as_its_run_does(tmp_path, job, cli
 def test_the_quickstart_starts_its_critic_as_the_teachers_stage_and_writes_its_table(tmp_path):
     short = {f"stages__{name}__trainer__max_steps": 2 for name in ("vae", "train", "teacher", "distill")}
     short |= {"trainer__devices": 1, "data__eval_frames": 8, "stages__encode__data__min_clips": 8}
-    short |= {"stages__distill__model__critic_optimizer__lr": 1e-9, "study__seeds": 1, "study__videos": 4}
+    short |= {"stages__distill__model__critic_optimizer__lr": 1e-9, "videos": 4}
     run_ok("quickstart-distill", *settings(output_dir="run", **short), cwd=tmp_path)
     run = tmp_path / "run"
     distilled, teacher, base = (load_weights(run / name) for name in ("distill", "teacher", "train"))

@@ -1,5 +1,6 @@
 """The teacher and the critic: which network and which adapter each is, and how it looks at a noised rollout."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,7 +56,8 @@ class Role:
 
 def add_critic(network: CausalWanTransformer, lora: LoRA) -> None:
     """Give `network` the critic's adapters, beside the student's if it has those."""
-    with mapped.seeming_real(network):
+    with mapped.seeming_real(network), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
         network.add_lora(lora.rank, lora.alpha, lora.targets, name=CRITIC)
     _switch(network, STUDENT)
 
