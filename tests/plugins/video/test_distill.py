@@ -91,7 +91,6 @@ def test_on_gaussians_the_students_gradient_is_that_of_the_kl_divergence(level):
     error = spread * math.sqrt(2 / math.pi) * math.exp(-((centre / spread) ** 2) / 2)
     error += centre * math.erf(centre / spread / math.sqrt(2))
     expected = torch.autograd.grad(kl_divergence(made, true) * (level / kept) ** 2 / error, (mean, deviation))
-    print("GAUSS", (mean.grad, deviation.grad), expected)
     torch.testing.assert_close((mean.grad, deviation.grad), expected, rtol=0.01, atol=0)
 
 

@@ -88,7 +88,6 @@ def test_the_layout_agrees_with_one_process(tmp_path, job, devices, overrides):
     (tmp_path / "distill.yaml").write_text(PIPELINE.replace(RECIPE, target(Parted)["_target_"]))
     overrides = settings(trainer__devices=devices, **overrides)
     result = harness_cli("verify", *job, *overrides, "--steps", 2, "--tolerance", 1e-5, cwd=tmp_path)
-    print(result.output)
     assert_verified(result, steps=2 * 3)  # Each update of the critic is compared too.
 
 
@@ -142,3 +141,39 @@ def test_the_quickstart_starts_its_critic_as_the_teachers_stage_and_writes_its_t
     rows = [line.split(" | ")[0] for line in (run / "few-steps.md").read_text().splitlines()[2:]]
     assert rows == ["| base, 1 step", "| base, 4 steps", "| base, 16 steps", "| student, 1 step"]
     assert (run / "few-steps.png").exists()
+
+
+REFUSED = {
+    "model.rollout.guidance": {"model__rollout__guidance": 5},
+    "model.rollout.timesteps": {"model__rollout__steps": 3},
+    "model.scored_frames": {"model__scored_frames": 17},
+    "model.longest_rollout": {"model__longest_rollout": 5},
+    "model.teacher.start_from": {"model__teacher__start_from": "nowhere.pt"},
+    "add `teacher:`": {"weights_from": {"transformer": "other.safetensors"}},
+}
+
+
+@pytest.mark.parametrize(("blamed", "overrides"), REFUSED.items(), ids=REFUSED)
+def test_what_would_train_another_model_is_refused(tmp_path, job, blamed, overrides):
+    result = harness_cli("run", *job, *settings(**overrides), cwd=tmp_path)
+    assert result.status == 2
+    assert f"{blamed}{':' * ('.' in blamed)} " in " ".join(result.output.split())
+
+
+def test_wan_distill_goes_from_a_causal_run_to_a_whole_model_and_to_videos(tmp_path, job, wan22, clips):
+    small = {"model__pretrained": wan22, "model__block_frames": 2, "data__height": 32, "data__width": 32}
+    small |= {"trainer__accelerator": "cpu", "trainer__max_steps": 1, "model__rollout__frames": 13}
+    small |= {"trainer__devices": 1, "plugins__mesh": {"sp": 1, "fsdp": 1}}
+    causal = {"data__root": clips, "data__frames": 13, "data__min_frames": 5, "data__fps": 16, "data__num_workers": 0}
+    run_ok("wan-5b", *settings(**small, **causal, plugins__gather_buffer=False, stages__sample=False), cwd=tmp_path)
+    small |= {"trainer__devices": 2, "plugins__mesh": {"fsdp": 2}, "model__scored_frames": 13, "data__shot_frames": 8}
+    run_ok("wan-distill", *settings(**small, model__lora={"rank": 2}, model__optimizer__lr=0.01), cwd=tmp_path)
+    assert len(list(tmp_path.glob("runs/wan-distill/sample/*.mp4"))) == 2
+
+    assert harness_cli("export", "runs/wan-distill", "out", "--weights", "ema", cwd=tmp_path).status == 0
+    layer, exported = "blocks.0.attn1.to_q", load_file(tmp_path / "out" / "diffusion_pytorch_model.safetensors")
+    base = load_weights(tmp_path / "runs/wan-5b", "ema")[f"transformer.{layer}.weight"]
+    trained = load_weights(tmp_path / "runs/wan-distill", "ema")
+    down, up = (trained[f"transformer.{layer}.lora_{each}.default.weight"] for each in "AB")
+    assert up.any()
+    torch.testing.assert_close(exported[f"{layer}.weight"], base + 128 / 2 * up @ down)

@@ -62,7 +62,9 @@ def check_embedded(embedded: Texts, texts: Iterable[str]) -> None:
 def describe(module: "VideoDistillation", geometry: Geometry) -> list[str]:
     scored, longest = (geometry.latent_frames(each) for each in (module.scored_frames, module.longest_rollout))
     scored, longest = scored // module.block_frames, longest // module.block_frames
-    blocks = f"{scored} to {longest} blocks, of which the last {scored}" if longest > scored else f"{scored} blocks, which"
+    blocks = (
+        f"{scored} to {longest} blocks, of which the last {scored}" if longest > scored else f"{scored} blocks, which"
+    )
     roles = "the student, the teacher and the critic are three transformers"
     if module.shares_weights:
         roles = "the student and the critic are adapters on one transformer, which without them is the teacher"
