@@ -43,7 +43,10 @@ LAYOUTS = {
     "dp 2": (2, {}),
     "sp 2, bidirectional teacher": (2, {"plugins__mesh__sp": 2, **BIDIRECTIONAL}),
     "fsdp 2, LoRA": (2, {"plugins__mesh__fsdp": 2, **LORA}),
-    "dp 2 x sp 2, LoRA, own teacher": (4, {"plugins__mesh__sp": 2, "model__teacher__start_from": [], **LORA}),
+    "dp 2 x sp 2, LoRA, own teacher, blocks that peers cannot split": (
+        4,
+        {"plugins__mesh__sp": 2, "model__teacher__start_from": [], "model__block_frames": 1, **LORA},
+    ),
 }
 
 
@@ -112,9 +115,10 @@ def test_a_killed_run_ends_on_the_same_weights(tmp_path, job, overrides):
 def test_an_export_is_the_student_and_samples_as_its_run_does(tmp_path, job, clips):
     data = {"_target_": "harness_plugins.video.VideoData", "root": clips, "frames": 5, "height": 32, "width": 16}
     changes = {"model__rollout__given": 1, "model__optimizer__lr": 0.05, "trainer__precision": "bf16-mixed"}
-    run_ok(*job, *settings(data=data, **changes, **LORA), cwd=tmp_path)
+    run_ok(*job, *settings(data=data | {"val_share": 0.4}, **changes, **LORA), cwd=tmp_path)
     (stage,) = (tmp_path / "run").glob("*/checkpoints")
     assert [line["step"] for line in read_metrics(stage.parent) if "critic_loss" in line] == [0, 1, 2]
+    assert min(line["val_loss"] for line in read_metrics(stage.parent) if "val_loss" in line) > 0
 
     assert harness_cli("export", "run", "out", cwd=tmp_path).status == 0
     trained = {name: each for name, each in load_weights(tmp_path / "run").items() if ".default." in name}
@@ -132,6 +136,9 @@ def test_the_quickstart_starts_its_critic_as_the_teachers_stage_and_writes_its_t
     short = {f"stages__{name}__trainer__max_steps": 2 for name in ("vae", "train", "teacher", "distill")}
     short |= {"trainer__devices": 1, "data__eval_frames": 8, "stages__encode__data__min_clips": 8}
     short |= {"stages__distill__model__critic_optimizer__lr": 1e-9, "videos": 4}
+    run_ok("quickstart-distill", *settings(output_dir="run", **short), cwd=tmp_path)
+    # Continuing reads the teacher from its stage again, and a length for the videos is no change to the training.
+    short |= {"stages__distill__trainer__max_steps": 3, "stages__distill__model__rollout__frames": 8}
     run_ok("quickstart-distill", *settings(output_dir="run", **short), cwd=tmp_path)
     run = tmp_path / "run"
     distilled, teacher, base = (load_weights(run / name) for name in ("distill", "teacher", "train"))
