@@ -137,10 +137,11 @@ def _defines(stage: Stage, key: str) -> bool:
 
 
 def _may_change(stage: Stage, key: str) -> bool:
-    """Whether the class of the model or of the data lists `key` in its `may_change_on_resume`."""
+    """Whether the class of the model or of the data lists `key`, or a section around it, in `may_change_on_resume`."""
     section, _, rest = key.partition(".")
     target = {"model": stage.model, "data": stage.data}.get(section)
-    return target is not None and rest.partition(".")[0] in getattr(target.cls, "may_change_on_resume", ())
+    listed = () if target is None else getattr(target.cls, "may_change_on_resume", ())
+    return any(f"{rest}.".startswith(f"{each}.") for each in listed)
 
 
 def _transforms_model(key: str, before: StageRecord, now: StageRecord) -> bool:

@@ -1,5 +1,6 @@
 """An exponential moving average of the trainable weights."""
 
+from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 import torch
@@ -58,6 +59,8 @@ class _Average(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = {_stored_name(name): each for name, each in pl_module.state_dict(keep_vars=True).items()}
+        ignored = getattr(pl_module, "ema_ignores", ())
+        state = {name: each for name, each in state.items() if not any(fnmatchcase(name, glob) for glob in ignored)}
         self._frozen = {name: each for name, each in state.items() if isinstance(each, nn.Parameter)}
         self._parameters, earlier, self._averages = {}, self._averages, {}
         for name, each in list(self._frozen.items()):

@@ -21,6 +21,7 @@ from harness_plugins.distvae import SplitVAE
 from harness_plugins.gather_buffer import Store
 from harness_plugins.video import data
 from harness_plugins.video.data import columns, tree
+from harness_plugins.video.distill.settings import Teacher
 from harness_plugins.video.rollout.chained import ClipRollout
 from harness_plugins.video.wan.start_from import StartFrom
 from tests.manual import PAGES, ROOT, spans, text
@@ -99,6 +100,7 @@ TABLES = {
         (video.VideoData, "video-data.md", "setting"),
         (video.VideoDiffusion, "video.md", "`model.`"),
         (StartFrom, "video.md", "`start_from` entry"),
+        (Teacher, "distillation.md", "`model.teacher.`"),
         (data.Buckets, "video-data.md", "`buckets.`"),
         (video.FrameAutoencoder, "video.md", "`FrameAutoencoder` argument"),
         *((cls, "video-data.md", f"`{cls.__name__}` argument") for cls in (video.LatentCache, video.PromptData)),
@@ -132,6 +134,12 @@ def test_the_tables_of_finetuning_have_all_that_it_adds_or_changes():
     header, defaults = "`VideoFinetune`'s `rollout`", defaults_of(ClipRollout)
     assert listed(page, header) == {name for name, each in defaults.items() if each != shared.get(name, ...)}
     assert wrong_defaults(table(page, header), defaults) == {}
+
+
+def test_the_table_of_distillation_has_all_of_its_arguments():
+    page, header, defaults = "distillation.md", "`VideoDistillation` argument", defaults_of(video.VideoDistillation)
+    assert listed(page, header) == set(defaults)
+    assert wrong_defaults(table(page, header)[1:], defaults) == {}
 
 
 def test_the_keys_of_a_pipeline():

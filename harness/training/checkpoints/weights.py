@@ -44,6 +44,19 @@ def _prefix(submodule: str) -> str:
     return f"{submodule}." if submodule else ""
 
 
+def _place_of(submodule: str, theirs: Collection[str], own: Collection[str]) -> str:
+    """The prefix under which a source with the keys `theirs` holds a submodule with the keys `own`.
+
+    A teacher has another name than it was trained under, so the source's only child that fits will do as well.
+    """
+    if any(key.startswith(_prefix(submodule)) for key in theirs):
+        return _prefix(submodule)
+    if any(key in own for key in theirs):
+        return ""
+    children = {key.partition(".")[0] for key in theirs if key.partition(".")[2] in own}
+    return _prefix(children.pop()) if len(children) == 1 else ""
+
+
 @dataclass(frozen=True)
 class Reader:
     """Reads weights for all of `ranks`, which must use it together. A checkpoint is read once for all of them."""
@@ -62,8 +75,8 @@ class Reader:
     ) -> Loaded:
         """The weights at a path that `locate` returned.
 
-        With `submodule`, that is what lies under it, or everything if nothing does: the source is then that submodule
-        itself. With `only`, it is just those of them. A checkpoint's tensors are written straight `into` these.
+        With `submodule`, that is what lies under it or, if nothing does, under the one child that fits, or else
+        everything. With `only`, it is just those of them. A checkpoint's tensors are written straight `into` these.
         Layers that have adapters in the keys `like`, or in `only`, come under those keys.
         """
         path = self.ranks.broadcast_object(path, group_src=0)  # nodes may not yet see the same newest checkpoint
@@ -72,8 +85,7 @@ class Reader:
             return self.read(self._best(path, state), "last", submodule, only, like=like)
         weights = _pick(path, state, pick)
         left_out = {} if path.is_file() else state["harness"]["frozen"]
-        has_submodule = any(key.startswith(_prefix(submodule)) for key in (*weights, *left_out))
-        prefix = _prefix(submodule) if has_submodule else ""
+        prefix = _place_of(submodule, [*weights, *left_out], adapted.with_plain_keys([*like, *(only or ())]))
         wanted = None if only is None else adapted.with_plain_keys(only)
         loaded = Loaded(_strip(weights, prefix, wanted), _strip(left_out, prefix, wanted))
         like = [*like, *(only or ())]

@@ -7,8 +7,10 @@ from harness_plugins.video.cache.encoder import LatentEncoder
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
 from harness_plugins.video.demo.autoencoder import FrameAutoencoder
+from harness_plugins.video.demo.few_steps import FewStepStudy
 from harness_plugins.video.demo.orbits import OrbitData
 from harness_plugins.video.demo.study import DriftStudy
+from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.moved import keep_old_paths
@@ -18,6 +20,7 @@ from harness_plugins.video.rollout.prompts import PromptData
 
 __all__ = [
     "DriftStudy",
+    "FewStepStudy",
     "FrameAutoencoder",
     "LatentCache",
     "LatentEncoder",
@@ -27,6 +30,7 @@ __all__ = [
     "Video",
     "VideoData",
     "VideoDiffusion",
+    "VideoDistillation",
     "VideoFinetune",
 ]
 

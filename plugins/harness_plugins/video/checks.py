@@ -14,6 +14,7 @@ from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_captions, warn_of_lost_shots
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
+from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.previews import fixed_prompts, videos_of
 from harness_plugins.video.rollout.prompts import PromptData, prompt_item
@@ -27,6 +28,11 @@ def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: in
     """Another data module's sizes are checked with its first batch."""
     geometry.check_heads(sp)
     geometry.check_given(module.rollout.given)
+    if isinstance(module, VideoDistillation):
+        module.check_stage(stage, geometry, sp)
+    elif stage.action == "fit" and builds(stage.data, PromptData):
+        message = f"{type(module).__name__} trains on clips, and only VideoDistillation on prompts; use VideoData"
+        raise harness.PipelineError(message, key="data")
     target, key = videos_section(stage)
     if not builds(target, VideoData, PromptData):
         return
@@ -59,7 +65,7 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
             _check_prompts(prompts, module.rollout.given)
             no_frames = torch.zeros(3, 0, 0, 0)
             items = (prompt_item(each.name, each.text, no_frames, prompts.shot_frames) for each in prompts.prompts())
-            warn_of_lost_shots(items, module)
+            warn_of_lost_shots(items, module, in_training=stage.action == "fit")
             _check_captions(stage, ((each.name, shot) for each in prompts.prompts() for shot in each.shots))
             return prompts.fingerprint()
         if stage.action in ("fit", "validate"):

@@ -7,6 +7,7 @@ import harness
 from harness_plugins.gather_buffer import GatherBuffer
 from harness_plugins.video.data import VideoData, VideoItem
 from harness_plugins.video.data.names import first_few, printable
+from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.wan.geometry import Geometry
@@ -52,9 +53,11 @@ def _keys_by_position(plugin: object) -> bool:
     return isinstance(plugin, GatherBuffer) and plugin.settings.by_position
 
 
-def warn_of_lost_shots(prompts: Iterable[VideoItem], module: Recipe) -> None:
+def warn_of_lost_shots(prompts: Iterable[VideoItem], module: Recipe, *, in_training: bool = False) -> None:
     """Name the shots that begin after the rollout's end or, block by block, lie in the middle of no block."""
-    geometry, frames = module.geometry, module.rollout.frames
+    geometry, frames, key = module.geometry, module.rollout.frames, "model.rollout.frames"
+    if in_training and isinstance(module, VideoDistillation):
+        frames, key = module.longest_rollout, "model.longest_rollout"
     seen = range(frames)
     if isinstance(module, VideoDiffusion):
         size, stride = module.block_frames, geometry.time_stride
@@ -66,7 +69,7 @@ def warn_of_lost_shots(prompts: Iterable[VideoItem], module: Recipe) -> None:
         shown = {*shots[seen.start : seen.stop : seen.step].tolist(), int(shots[min(seen[-1], len(shots) - 1)])}
         lost += [f"shot {number + 1} of {name}" for number in range(len(captions)) if number not in shown]
     if lost:
-        remedy = "Raise `model.rollout.frames`, or change the shots' lengths: each needs a block or more"
+        remedy = f"Raise `{key}`, or change the shots' lengths: each needs a block or more"
         logger.warning("Rollouts of %d frames leave out %s. %s", frames, printable(first_few(lost)), remedy)
 
 

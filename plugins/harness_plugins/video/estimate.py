@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 import harness
 from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
+from harness_plugins.video.distill.estimate import LongestUpdates
+from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.recipes.base import Recipe
@@ -44,6 +46,8 @@ def stand_in(dry_run: harness.DryRun) -> list[Callback]:
     module.start_from, module.writes_rollouts = [], False
     if isinstance(module, VideoFinetune):
         return [_OneClip(module, dry_run), _StateOfBothExperts()]
+    if isinstance(module, VideoDistillation):
+        return [LongestUpdates(module, dry_run), _ShortRollout(module, dry_run)]
     return [_ShortRollout(module, dry_run)] if isinstance(module, VideoDiffusion) else []
 
 
@@ -198,7 +202,7 @@ class _ShortRollout(Callback):
             )
             self._last = min(self._last, filled + 1)
         module.rollout = replace(
-            rollout, steps=1, frames=min(rollout.frames, 1 + (2 * size - 1) * geometry.time_stride)
+            rollout, steps=1, timesteps=(), frames=min(rollout.frames, 1 + (2 * size - 1) * geometry.time_stride)
         )
         self._is_installed = False
 
@@ -218,10 +222,10 @@ class _ShortRollout(Callback):
             vars(module.codec)["decode"] = lambda blocks: decode(self._first_and_last(blocks))
             module.transformer.register_forward_pre_hook(self._before_pass, prepend=True)
 
-    def _before_pass(self, transformer: object, arguments: tuple[Any, ...]) -> None:
+    def _before_pass(self, transformer: nn.Module, arguments: tuple[Any, ...]) -> None:
         """The pass that puts a finished block into the cache runs once, as the next block begins."""
         attention = arguments[-1]
-        if isinstance(attention, Cached):
+        if isinstance(attention, Cached) and not transformer.training:
             self._dry_run.repeats = self._stands_for * (1 if attention.finished else self._steps)
 
     def _first_and_last(self, blocks: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -81,6 +81,7 @@ class VideoDiffusion(Recipe):
             self.start_from.insert(0, LongLiveFile(longlive))
 
     def check_model(self, variant: Variant, geometry: Geometry) -> None:
+        self.rollout.check_timesteps()
         unusable = {
             f"the second expert `{LOW}`": variant.boundary is not None,
             "the `image_encoder`": variant.embeds_image,

@@ -8,6 +8,8 @@ from harness_plugins.gather_buffer import GatherBuffer
 from harness_plugins.shard_padding import ShardPadding
 from harness_plugins.video.checks import builds, check_sizes, videos_section
 from harness_plugins.video.data import VideoData
+from harness_plugins.video.distill import checks as distillation
+from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.recipes.recycling import error_blocks
@@ -26,6 +28,8 @@ def plan(stage: harness.Stage, layout: harness.Layout, plugins: Mapping[str, obj
     sp, (videos, _) = len(layout["sp"][0]), videos_section(stage)
     module.check_model(variant, geometry)
     check_sizes(stage, module, geometry, sp)
+    if isinstance(module, VideoDistillation):
+        return distillation.describe(module, geometry) if stage.action == "fit" else []
     lines = _experts(stage, module, variant)
     if stage.action != "fit" or not builds(videos, VideoData):
         return lines

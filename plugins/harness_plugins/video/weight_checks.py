@@ -5,6 +5,7 @@ from pathlib import Path
 
 import harness
 from harness_plugins.video.checks import builds
+from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.wan.adapters import check_targets
@@ -21,6 +22,8 @@ def check_weights(stage: harness.Stage) -> str | None:
         check_targets(module.lora.targets, [name.rpartition(".")[0] for name in shapes if len(shapes[name]) == 2])
     for part in module.variant.transformers:
         module.origin(part, module.lora if part in module.trained else None)
+    if isinstance(module, VideoDistillation) and stage.action != "predict":
+        module.teacher_origin()
     if isinstance(module, VideoFinetune) and module.uses_pretrained_scheduler:
         module.sources.load_scheduler()  # Otherwise the first preview would be the first to ask for its file.
     for each in stage.weights_from:

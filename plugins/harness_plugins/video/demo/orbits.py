@@ -37,7 +37,7 @@ class OrbitData(VideoData):
         for number in range(CLIPS):
             hue, angle = chance.random(), chance.random() * math.tau
             with VideoWriter(partial / f"orbit-{number:02}.mp4", self.fps or 12, crf=10) as writer:
-                writer.write(_orbit(hue, angle, max(self.frames, self.eval_frames), self.height, self.width))
+                writer.write(orbit_clip(hue, angle, max(self.frames, self.eval_frames), self.height, self.width))
             (partial / f"orbit-{number:02}.txt").write_text("A planet and its moon circle each other.\n")
         try:
             partial.rename(root)
@@ -53,7 +53,7 @@ class OrbitData(VideoData):
         return {"all": samples, "train": samples, "eval": samples}
 
 
-def _orbit(hue: float, angle: float, frames: int, height: int, width: int) -> Tensor:
+def orbit_clip(hue: float, angle: float, frames: int, height: int, width: int) -> Tensor:
     """[3, frames, height, width]"""
     rows, columns = ((torch.arange(size) + 0.5 - size / 2) / min(height, width) for size in (height, width))
     angles = (angle + math.tau * torch.arange(frames) / PERIOD)[:, None, None]

@@ -33,13 +33,18 @@ Generators = Callable[..., torch.Generator]
 Network = TypeVar("Network", bound=WanNetwork)
 
 
+def as_sources(starts: Starts | None) -> list[StartFrom]:
+    listed = [starts] if isinstance(starts, str | Path | StartFrom) else starts or []
+    return [each if isinstance(each, StartFrom) else StartFrom(Path(each)) for each in listed]
+
+
 class Recipe(RollsOut):
     """The base of `VideoDiffusion` and `VideoFinetune`.
 
     A recipe names its `network`, and implements `losses`, the checks, `error_layout`, and the rollout of `RollsOut`.
     """
 
-    may_change_on_resume = ("rollout", "activation_checkpointing")
+    may_change_on_resume: ClassVar[tuple[str, ...]] = ("rollout", "activation_checkpointing")
     network: ClassVar[type[WanNetwork]]
 
     def __init__(
@@ -55,8 +60,7 @@ class Recipe(RollsOut):
         motion_frames: int = 1,
     ) -> None:
         super().__init__(sources, motion_frames)
-        listed = [start_from] if isinstance(start_from, str | Path | StartFrom) else start_from or []
-        self.start_from = [each if isinstance(each, StartFrom) else StartFrom(Path(each)) for each in listed]
+        self.start_from = as_sources(start_from)
         self.lora, self.activation_checkpointing = lora, activation_checkpointing
         self.flow, self.recycling, self.adamw = flow or Flow(), recycling or Recycling(), optimizer or AdamW()
         self._store: Store | None = None

@@ -1,5 +1,6 @@
 """AdamW and its schedule."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -20,8 +21,11 @@ class AdamW:
     decay_steps: PositiveInt | None = None
     """Over the second half of this many steps it falls linearly to a fiftieth, and stays there."""
 
-    def configure(self, module: LightningModule) -> OptimizerLRSchedulerConfig:
-        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    def configure(
+        self, module: LightningModule, parameters: Iterable[torch.nn.Parameter] | None = None
+    ) -> OptimizerLRSchedulerConfig:
+        """For the trainable ones of `parameters`, which by default are all of the module's."""
+        trained = [each for each in (module.parameters() if parameters is None else parameters) if each.requires_grad]
         # Under 16-mixed, Lightning cannot clip the gradients of a fused optimizer.
         fused = module.trainer.precision != "16-mixed"
         optimizer = torch.optim.AdamW(trained, self.lr, self.betas, weight_decay=self.weight_decay, fused=fused)

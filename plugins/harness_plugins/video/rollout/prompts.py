@@ -33,7 +33,7 @@ LONGEST_NAME = 230
 
 
 class PromptData(LightningDataModule):
-    """Prompts or images to roll out from, in a `predict` stage.
+    """Prompts or images to roll out from, in a `predict` stage or in distillation.
 
     Args:
         source: A text file with a prompt on each line, an image, or a folder of images, which is read like a folder of
@@ -136,14 +136,20 @@ class PromptData(LightningDataModule):
         facts = [(each.name, each.text, each.image and zlib.crc32(each.image.read_bytes())) for each in self.prompts()]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
+    def train_dataloader(self) -> DataLoader[VideoItem]:
+        return self._loader(shuffle=True)
+
     def predict_dataloader(self) -> DataLoader[VideoItem]:
+        return self._loader(shuffle=False)
+
+    def _loader(self, *, shuffle: bool) -> DataLoader[VideoItem]:
         prompts, warnings = self._read()
         # The checks before a run and every rank read the same files, so warn only here and on one rank.
         if self.trainer is None or self.trainer.is_global_zero:
             for warning in warnings:
                 logger.warning("%s", warning)
         dataset = _PromptDataset(prompts, self.height, self.width, self.shot_frames)
-        return DataLoader(dataset, self.batch_size, collate_fn=collate)
+        return DataLoader(dataset, self.batch_size, shuffle, collate_fn=collate)
 
 
 def prompt_item(name: str, text: str, video: Tensor, shot_frames: int | Sequence[int]) -> VideoItem:

@@ -18,7 +18,7 @@ from harness_plugins.video.wan.flow import TIMESTEPS
 from harness_plugins.video.wan.transformer import CausalWanTransformer
 from harness_plugins.video.wan.window import Window
 
-_CAUSAL_ONLY = ("window", "sinks", "sink_positions", "shot_sinks", "shot_offset", "cut_prefix")
+_CAUSAL_ONLY = ("window", "sinks", "sink_positions", "shot_sinks", "shot_offset", "cut_prefix", "timesteps")
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Rollout:
     """How many earlier blocks a block sees; null for all of them, at growing memory."""
     sinks: NonNegativeInt = 0
     """How many of the first latent frames stay in sight for good."""
-    scheduler: Literal["euler", "unipc", "wan_unipc"] = "euler"
-    """`unipc` takes diffusers' noise levels, and `wan_unipc` those of Wan's and LongLive's own code."""
+    scheduler: Literal["euler", "unipc", "wan_unipc", "renoise"] = "euler"
+    """`unipc` takes diffusers' noise levels, `wan_unipc` those of Wan's own code. `renoise` is for distilled models."""
     steps: PositiveInt = 20
     """Denoising steps for each block."""
     guidance: NonNegativeFloat = 1.0
@@ -58,6 +58,26 @@ class Rollout:
     """Prompts that each validation rolls out, beside the `previews` batches."""
     preview_source: str | None = None
     """A text file of more such prompts, an image, or a folder of images, as `PromptData` reads them."""
+    timesteps: tuple[PositiveInt, ...] = ()
+    """For `renoise`, that of each step before the shift, from 1000 down. By default they are evenly spaced."""
+
+    def check_timesteps(self) -> None:
+        listed, key = list(self.timesteps), "model.rollout.timesteps"
+        if not listed:
+            return
+        if self.scheduler != "renoise":
+            raise harness.PipelineError("only `scheduler: renoise` takes these; set that, or leave this out", key=key)
+        if listed[0] != TIMESTEPS or listed != sorted(set(listed), reverse=True):
+            message = f"these must start at {TIMESTEPS}, which is pure noise, and fall, as in [1000, 750, 500, 250]"
+            raise harness.PipelineError(message, key=key)
+        if len(listed) != self.steps:
+            message = f"these are {len(listed)}, for {self.steps} steps; set `model.rollout.steps` to {len(listed)}"
+            raise harness.PipelineError(message + ", or this to []", key=key)
+
+    def levels(self, shift: float) -> list[float]:
+        """The noise level of each step of `renoise`."""
+        even = [each / TIMESTEPS for each in self.timesteps] or [1 - step / self.steps for step in range(self.steps)]
+        return [shift * each / (1 + (shift - 1) * each) for each in even]
 
     def new_scheduler(self, shift: float, device: torch.device) -> Any:
         """A diffusers scheduler with its timesteps set, for one block or clip."""
@@ -115,19 +135,22 @@ class Sampler:
         same shape, guidance is on. `cuts` has, for each sample, the blocks that begin its later shots.
         """
         size = self.block_frames
-        cache = self._cache(cuts if negative is None else [*cuts, *cuts])
+        cache = self.new_cache(cuts if negative is None else [*cuts, *cuts])
         for index in itertools.count():
             captions = text(index) if negative is None else torch.cat([text(index), negative])
             block = given[:, :, index * size : (index + 1) * size]
             if block.shape[2] < size:
                 block = self._denoise(noise(index), block, captions, cache)
             yield block
-            # One more pass, over the clean block, stores the keys and values that later blocks attend to.
-            cache.finished = True
-            self._pass(block, block.new_zeros(size), captions, cache)
-            cache.finished = False
+            self.remember(block, captions, cache)
 
-    def _cache(self, cuts: Sequence[Sequence[int]]) -> Cached:
+    def remember(self, block: Tensor, captions: Tensor, cache: Cached) -> None:
+        """One more pass, over the clean block, stores the keys and values that later blocks attend to."""
+        cache.finished = True
+        self._pass(block, block.new_zeros(self.block_frames), captions, cache)
+        cache.finished = False
+
+    def new_cache(self, cuts: Sequence[Sequence[int]]) -> Cached:
         size, settings = self.block_frames, self.settings
         window = Window(
             frames=None if settings.window is None else settings.window * size,

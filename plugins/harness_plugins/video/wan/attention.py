@@ -4,6 +4,7 @@ Queries, keys and values are [B, T, tokens, heads, head_dim]. No mask is ever bu
 attention call over just the keys that it may see, so PyTorch is free to pick a fused kernel.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -74,13 +75,21 @@ class TeacherForcing(Attention):
         queries, keys, values = (x.split(size, dim=1) for x in (rotate(query, turns), rotate(key, turns), value))
         outputs = []
         for context in range(0, len(queries), 2):
-            for copy in (context, context + 1):
-                if copy == len(queries) - 2:  # No later block reads the last context copy, so skip its work.
-                    outputs.append(torch.zeros_like(values[copy]))
+            for own in (context, context + 1):
+                if own == len(queries) - 2:  # No later block reads the last context copy, so skip its work.
+                    outputs.append(torch.zeros_like(values[own]))
                 else:
-                    seen = (torch.cat([*each[:context:2], each[copy]], dim=1) for each in (keys, values))
-                    outputs.append(_attend(queries[copy], *seen))
+                    seen = (torch.cat([*each[:context:2], each[own]], dim=1) for each in (keys, values))
+                    outputs.append(_attend(queries[own], *seen))
         return torch.cat(outputs, dim=1)
+
+
+class WholeClip(Attention):
+    """Every frame sees every other, as in the stock model."""
+
+    def attend(self, layer: int, rotary: Rotary, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        turns = self.turns(rotary, range(query.shape[1]))
+        return _attend(rotate(query, turns), rotate(key, turns), value)
 
 
 class Cached(Attention):
@@ -111,6 +120,10 @@ class Cached(Attention):
         if self.finished:
             cache.advance(self._block)
         return output
+
+    def fork(self) -> "Cached":
+        """A copy, from which the rollout can be taken up again at this block."""
+        return copy.deepcopy(self, {id(self.peers): self.peers})
 
     def _next_block(self, number: int, rotary: Rotary, size: int) -> "_Block":
         turns = rotary.at_times([past.positions(size) for past in self._pasts])

@@ -37,14 +37,15 @@ class WanNetwork(WanTransformer3DModel):
                 layer.set_processor(processor)
         return stock
 
-    def add_lora(self, rank: int, alpha: int, targets: Sequence[str]) -> None:
+    def add_lora(self, rank: int, alpha: int, targets: Sequence[str], name: str = "default") -> None:
         """Freeze the model, and add adapters to the layers whose names end in one of `targets`."""
         from peft import LoraConfig
 
-        layers = [name for name, layer in self.named_modules() if isinstance(layer, torch.nn.Linear)]
+        linear = (each for each, layer in self.named_modules() if isinstance(layer, torch.nn.Linear))
+        layers = [each.removesuffix(".base_layer") for each in linear]  # A layer may have an adapter already.
         check_targets(targets, layers)
         self.requires_grad_(False)
-        self.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets)))
+        self.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets)), name)
 
     def narrow_frozen_layers(self) -> None:
         """Hold the blocks' frozen linear layers in bfloat16, to which autocast would round them in any case."""
