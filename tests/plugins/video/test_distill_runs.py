@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,10 +72,10 @@ class Kill(Callback):
     """Kills its rank in the third step, between the critic's updates and the student's, unless that has happened."""
 
     def on_before_backward(self, trainer, module, loss):
-        if trainer.global_step == 2 and trainer.optimizers[1].state and not os.path.exists("killed"):
+        if trainer.global_step == 2 and not Path("killed").exists():
             self.passes = getattr(self, "passes", 0) + 1
             if self.passes > module.critic_updates and trainer.is_global_zero:
-                open("killed", "w").close()
+                Path("killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
 
 

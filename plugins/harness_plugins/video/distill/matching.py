@@ -59,7 +59,7 @@ class Matching:
         # Dividing by the teacher's own error gives all noise levels a like weight. A given block has no error.
         errors = (sample.clean - sample.denoised(velocity)).abs().mean(dim=(1, 3, 4))
         scale = errors.unflatten(1, (-1, self.block_frames)).mean(dim=2).clamp(min=1e-8)
-        return gap / scale.repeat_interleave(self.block_frames, dim=1)[:, None, :, None, None]
+        return torch.div(gap, scale.repeat_interleave(self.block_frames, dim=1)[:, None, :, None, None])
 
 
 def student_losses(made: Tensor, gradient: Tensor) -> Tensor:

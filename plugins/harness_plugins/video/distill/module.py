@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 import harness
 from harness_plugins.video.distill import checks
@@ -149,13 +150,13 @@ class VideoDistillation(VideoDiffusion):
 
     def _build_score_network(self, origin: Origin) -> CausalWanTransformer:
         with self.same_on_all_ranks():
-            network = CausalWanTransformer.adopt(self._stock_transformer(HIGH, origin))
+            network: CausalWanTransformer = CausalWanTransformer.adopt(self._stock_transformer(HIGH, origin))
         network.gradient_checkpointing = self.activation_checkpointing
         return network
 
     @property
     def _only_samples(self) -> bool:
-        """Whether the student is all that is needed. A whole checkpoint only fits a module that has all of the roles."""
+        """Whether the student is all that is needed. A whole checkpoint fits only a module with all three roles."""
         if not self.in_a_stage or self.trainer.state.fn != "predict":
             return False
         stage = harness.context(self.trainer).stage
@@ -188,8 +189,8 @@ class VideoDistillation(VideoDiffusion):
         with torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
             critics = [self.update_critic(clips, partial(generator, CRITIC, n)) for n in range(self.critic_updates)]
             loss = self.update_student(clips, partial(generator, "student"))
-        for schedule in self.trainer.lr_scheduler_configs:
-            schedule.scheduler.step()
+        for scheduler in cast(list[LRScheduler], self.lr_schedulers()):
+            scheduler.step()
         count = context.batch.count
         means = {"loss": loss / max(count, 1), "critic_loss": torch.stack(critics).mean() / max(count, 1)}
         self.log_dict(means, prog_bar=True, sync_dist=True, batch_size=count)
@@ -206,7 +207,7 @@ class VideoDistillation(VideoDiffusion):
 
     def update_student(self, clips: Clips, generator: Generators) -> Tensor:
         loss = torch.stack([self._backward(each) for each in self._update(clips, generator).student_losses()]).sum()
-        optimizer, _ = self.optimizers()  # type: ignore[misc]
+        optimizer, _ = cast(list[Optimizer], self.optimizers())
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -226,10 +227,13 @@ class VideoDistillation(VideoDiffusion):
         return torch.stack(list(self._update(self._encode(batch), generator).student_losses())).sum(dim=0)
 
     def draw_extent(self, generator: Generators) -> tuple[int, int]:
-        """A rollout's blocks, and the steps of each. All ranks draw the same, since FSDP2's must make the same calls."""
+        """A rollout's blocks, and the steps of each. All ranks draw alike, since FSDP2's must make the same calls."""
         shortest, longest = self.blocks_in(self.scored_frames), self.blocks_in(self.longest_rollout)
-        blocks = torch.randint(shortest, longest + 1, (), generator=generator("blocks"))
-        return int(blocks), 1 + int(torch.randint(self.rollout.steps, (), generator=generator("steps")))
+        # Only the shortest rollouts train a video's first block, so they are half of all.
+        longer = range(shortest + 1, longest + 1)
+        lengths = [shortest] * max(len(longer), 1) + list(longer)
+        blocks = lengths[int(torch.randint(len(lengths), (), generator=generator("blocks")))]
+        return blocks, 1 + int(torch.randint(self.rollout.steps, (), generator=generator("steps")))
 
     def blocks_in(self, frames: int) -> int:
         return self.geometry.latent_frames(frames) // self.block_frames

@@ -15,7 +15,7 @@ from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.adapters import LoRA
 from harness_plugins.video.wan.attention import TeacherForcing, WholeClip
 from harness_plugins.video.wan.flow import TIMESTEPS
-from harness_plugins.video.wan.transformer import CausalWanTransformer
+from harness_plugins.video.wan.transformer import CausalWanTransformer, WanNetwork
 
 STUDENT, CRITIC = "default", "critic"
 """The names of their adapters. The student's is the one that exports write."""
@@ -54,7 +54,7 @@ class Role:
         return torch.cat(velocity.split(size, dim=2)[1::2], dim=2)
 
 
-def add_critic(network: CausalWanTransformer, lora: LoRA) -> None:
+def add_critic(network: WanNetwork, lora: LoRA) -> None:
     """Give `network` the critic's adapters, beside the student's if it has those."""
     with mapped.seeming_real(network), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
@@ -62,7 +62,7 @@ def add_critic(network: CausalWanTransformer, lora: LoRA) -> None:
     _switch(network, STUDENT)
 
 
-def _switch(network: CausalWanTransformer, adapter: str | None) -> None:
+def _switch(network: WanNetwork, adapter: str | None) -> None:
     layer: Any
     for layer in network.modules():
         if hasattr(layer, "lora_A"):
