@@ -1,8 +1,10 @@
 """The mirror's settings and hooks."""
 
+import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -55,6 +57,7 @@ class Mirror:
         try:
             if harness.download_run(self.url, folder):
                 log.info("Restored the run from %s.", self.url)
+                _warn_if_renamed(folder)
             else:
                 self._uploader(folder).new_copy().check_writable()
         except harness.PipelineError as error:
@@ -72,6 +75,7 @@ class Mirror:
             if ours.is_reachable:
                 within(_SECONDS_TO_ANSWER, lambda: ours.new_copy().check(folder))
         except harness.PipelineError:
+            ours.was_refused = True
             raise
         except Exception as error:  # noqa: BLE001 - as above
             log.warning("The mirror %s cannot be reached (%s). The run goes on from its folder.", self.url, error)
@@ -83,8 +87,14 @@ class Mirror:
 
     @harness.hookimpl
     def harness_release_run(self, folder: Path) -> None:
+        ours = self._uploader(folder)
+        if ours.was_refused:  # not even its logs are to replace the copy's
+            ours.was_refused = False
+            return
         try:
-            self._uploader(folder).finish(self.patience)
+            ours.finish(self.patience)
+        except harness.PipelineError as error:  # the same command would not help
+            log.warning("Nothing was sent to the mirror: %s", error)
         except Exception as error:  # noqa: BLE001 - the run itself is as it should be
             log.warning(
                 "The mirror %s is NOT up to date (%s). Keep %s, and run the same command again to complete it.",
@@ -93,3 +103,14 @@ class Mirror:
 
     def _uploader(self, folder: Path) -> Uploader:
         return uploader(folder.absolute(), self.url, self.also)
+
+
+def _warn_if_renamed(folder: Path) -> None:
+    """Whoever gives another `output_dir`, as for a fork, and forgets the URL, gets the old run and not a new one."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged record is written anew
+        if (name := Path(json.loads((folder / "run.json").read_bytes())["folder"]).name) != folder.name:
+            log.warning(
+                "That run's folder was named %r. If %s is meant to be a new run, such as a fork, remove that folder "
+                "and give it a `%s` of its own.",
+                *(name, folder, _KEY),
+            )
