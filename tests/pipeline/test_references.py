@@ -172,7 +172,7 @@ def exists(key):
     else:
         known = settings(SECTIONS[section]) if section in SECTIONS else {}
     if section == "model":
-        known = {**known, **settings(video.VideoFinetune)}
+        known = {**known, **settings(video.VideoDistillation), **settings(video.VideoFinetune)}
     for name in path:
         if name not in known:
             return False

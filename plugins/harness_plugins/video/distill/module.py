@@ -150,7 +150,7 @@ class VideoDistillation(VideoDiffusion):
 
     def _build_score_network(self, origin: Origin) -> CausalWanTransformer:
         with self.same_on_all_ranks():
-            network: CausalWanTransformer = CausalWanTransformer.adopt(self._stock_transformer(HIGH, origin))
+            network: CausalWanTransformer = CausalWanTransformer.adopt(self.stock_transformer(HIGH, origin))
         network.gradient_checkpointing = self.activation_checkpointing
         return network
 
@@ -240,10 +240,10 @@ class VideoDistillation(VideoDiffusion):
 
     def _encode(self, batch: Mapping[str, Any]) -> Clips:
         negative = [self.teaching.negative_prompt] if self.teaching.guidance != 1 else []
-        texts = [*negative, *self._prompts_for(batch["captions"])]
+        texts = [*negative, *self.prompts_for(batch["captions"])]
         clips = self.encode_batch(batch, self.rollout.given, texts)
         checks.check_embedded(clips.texts, texts)
-        return replace(clips, cut_prefix=self._datas_prefix)
+        return replace(clips, cut_prefix=self.datas_prefix)
 
     def _role(self, adapter: str | None) -> Role:
         """The critic, or without an adapter's name the teacher."""

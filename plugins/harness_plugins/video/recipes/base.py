@@ -120,7 +120,7 @@ class Recipe(RollsOut):
         """The pipeline's transformer `part` with the weights of `start_from`, on `meta` if it is to be sharded."""
         origin = self.origin(part, lora)
         origin.log(part)
-        transformer = network.adopt(self._stock_transformer(part, origin))
+        transformer = network.adopt(self.stock_transformer(part, origin))
         transformer.gradient_checkpointing = self.activation_checkpointing
         if lora is not None:
             with mapped.seeming_real(transformer):
@@ -129,7 +129,7 @@ class Recipe(RollsOut):
             origin.continued.weights.copy_to(transformer)
         return transformer
 
-    def _stock_transformer(self, part: str, origin: Origin) -> WanTransformer3DModel:
+    def stock_transformer(self, part: str, origin: Origin) -> WanTransformer3DModel:
         if not origin.base and not origin.continued:
             if not self.builds_on_meta:
                 return self.sources.load_transformer(part=part)

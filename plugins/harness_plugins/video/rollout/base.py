@@ -143,12 +143,12 @@ class RollsOut(WithEncoders):
         if self._embeddings is not None or not isinstance(cache, LatentCache) or self.sources.pretrained is None:
             return
         texts = [
-            text for item in self._fixed_prompts for text in (*item["captions"], *self._prompts_for([item["captions"]]))
+            text for item in self._fixed_prompts for text in (*item["captions"], *self.prompts_for([item["captions"]]))
         ]
         if self._previews_clips:
             marks_cuts = settings.cut_prefix and self.writes_rollouts
             captions = [sample.captions for sample in cache.videos.dataset("eval").samples] if marks_cuts else []
-            texts += [text for text in self._prompts_for(captions) if text not in ("", *cache.prompts)]
+            texts += [text for text in self.prompts_for(captions) if text not in ("", *cache.prompts)]
         self._embeddings = self._embed_on_one_rank(texts) if texts else {}
 
     def _embed_on_one_rank(self, texts: Sequence[str]) -> dict[str, Tensor]:
@@ -162,16 +162,16 @@ class RollsOut(WithEncoders):
                 embeddings[text] = embed(tokenizer, encoder, [text], self.device)[text].cpu()
         return {text: each.to(self.device) for text, each in world.broadcast_object(embeddings, src=0).items()}
 
-    def _prompts_for(self, captions: Iterable[Sequence[str]]) -> list[str]:
+    def prompts_for(self, captions: Iterable[Sequence[str]]) -> list[str]:
         """The texts that rollouts of samples with these `captions` need beside them."""
         settings = self.rollout
         texts = [settings.negative_prompt] if settings.guidance != 1 else []
         if settings.cut_prefix:
-            texts += [settings.after_cut(each, self._datas_prefix) for own in captions if own[1:] for each in own]
+            texts += [settings.after_cut(each, self.datas_prefix) for own in captions if own[1:] for each in own]
         return texts
 
     @property
-    def _datas_prefix(self) -> str:
+    def datas_prefix(self) -> str:
         videos = previews.videos_of(self._data)
         return "" if videos is None else videos.cut_prefix
 
@@ -209,8 +209,8 @@ class RollsOut(WithEncoders):
         context, settings = harness.context(self.trainer), self.rollout
         names: Sequence[str] = batch["name"]
         guided = settings.guidance != 1
-        clips = self.encode_batch(batch, settings.given, self._prompts_for(batch["captions"]))
-        clips = replace(clips, cut_prefix=self._datas_prefix)
+        clips = self.encode_batch(batch, settings.given, self.prompts_for(batch["captions"]))
+        clips = replace(clips, cut_prefix=self.datas_prefix)
 
         def noise(position: int, frames: int) -> Tensor:
             shape = (self.geometry.channels, frames, *clips.latents.shape[3:])

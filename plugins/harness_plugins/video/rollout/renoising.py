@@ -39,7 +39,7 @@ class RenoisingSampler(Sampler):
         for step, level in enumerate(self.levels):
             noisy = torch.lerp(clean, next(self.fresh_noise), level) if step else noise
             noisy, levels = torch.cat([given, noisy[:, :, known:]], dim=2), level * unknown
-            clean = noisy - levels[:, None, None] * self._velocity(noisy, levels * TIMESTEPS, captions, cache)
+            clean = noisy - levels[:, None, None] * self.velocity(noisy, levels * TIMESTEPS, captions, cache)
             self.on_step()
         return Denoised(clean, noisy, levels)
 
@@ -48,7 +48,7 @@ class RenoisingSampler(Sampler):
         each = self.block_frames // (cache.peers.size if cache.peers else 1)
         first = each * (cache.peers.rank or 0) if cache.peers else 0
         own = slice(first, first + each)
-        velocity = self._pass(block.noisy, block.levels * TIMESTEPS, captions, cache)
+        velocity = self.own_velocity(block.noisy, block.levels * TIMESTEPS, captions, cache)
         return block.noisy[:, :, own] - block.levels[own, None, None] * velocity, own
 
     def _denoise(self, block: Tensor, given: Tensor, captions: Tensor, cache: Cached) -> Tensor:

@@ -147,7 +147,7 @@ class Sampler:
     def remember(self, block: Tensor, captions: Tensor, cache: Cached) -> None:
         """One more pass, over the clean block, stores the keys and values that later blocks attend to."""
         cache.finished = True
-        self._pass(block, block.new_zeros(self.block_frames), captions, cache)
+        self.own_velocity(block, block.new_zeros(self.block_frames), captions, cache)
         cache.finished = False
 
     def new_cache(self, cuts: Sequence[Sequence[int]]) -> Cached:
@@ -168,20 +168,20 @@ class Sampler:
         scheduler = self.settings.new_scheduler(self.shift, block.device)
         for timestep in scheduler.timesteps:
             block = torch.cat([given, block[:, :, known:]], dim=2)
-            velocity = self._velocity(block, timestep.float() * unknown, captions, cache)
+            velocity = self.velocity(block, timestep.float() * unknown, captions, cache)
             with torch.autocast(block.device.type, enabled=False):
                 block = scheduler.step(velocity, timestep, block).prev_sample
             self.on_step()
         return torch.cat([given, block[:, :, known:]], dim=2)
 
-    def _velocity(self, block: Tensor, timesteps: Tensor, captions: Tensor, cache: Cached) -> Tensor:
-        velocity = self._pass(block, timesteps, captions, cache)
+    def velocity(self, block: Tensor, timesteps: Tensor, captions: Tensor, cache: Cached) -> Tensor:
+        velocity = self.own_velocity(block, timesteps, captions, cache)
         if len(velocity) > len(block):
             positive, negative = velocity.chunk(2)
             velocity = negative + self.settings.guidance * (positive - negative)
         return torch.cat(cache.peers.all_gather(velocity.contiguous()), dim=2) if cache.peers else velocity
 
-    def _pass(self, block: Tensor, timesteps: Tensor, captions: Tensor, cache: Cached) -> Tensor:
+    def own_velocity(self, block: Tensor, timesteps: Tensor, captions: Tensor, cache: Cached) -> Tensor:
         """The velocity of this rank's frames under each of `captions`, which with guidance are two for each sample."""
         if len(captions) > len(block):
             block = torch.cat([block, block])
