@@ -34,7 +34,7 @@ def show(
         differences = f"{step.loss_difference:9.1e}  {step.gradient_difference:13.1e}"
         typer.echo(f"{number:>4}  {step.loss:12.7g}  {step.reference_loss:12.7g}  {differences}")
     if tolerance is None:
-        tolerance = 5e-2 if "16" in str(stage.trainer.get("precision")) else 1e-5
+        tolerance = verify.default_tolerance(stage)
     for number, step in enumerate(result):
         if not (step.loss_difference <= tolerance and step.gradient_difference <= tolerance):
             causes = [f"  - {each}" for each in suspects]

@@ -89,22 +89,35 @@ def compare(pipeline: Pipeline, stage: Stage, steps: int, *, dropout: bool = Tru
     return [_difference(path, scratch / ".reference" / path.name) for path in sorted((scratch / ".layout").iterdir())]
 
 
+def default_tolerance(stage: Stage) -> float:
+    """The relative difference that rounding alone may cause."""
+    return 5e-2 if _computes_in_16_bits(stage) or _gathers_in_16_bits(stage) else 1e-5
+
+
+def _computes_in_16_bits(stage: Stage) -> bool:
+    return "16" in str(stage.trainer.get("precision"))
+
+
+def _gathers_in_16_bits(stage: Stage) -> bool:
+    """Whether FSDP2 rounds the weights on the layout. The one process that it is compared with never does."""
+    mesh = stage.plugins.get("mesh")
+    return isinstance(mesh, Target) and "16" in str(mesh.get("param_dtype")) and mesh.get("fsdp") > 1
+
+
 def suspects(stage: Stage, scratch: Path) -> Sequence[str]:
     """Why a layout can change the result, what was seen in this model first."""
     seen = (scratch / ".suspects").read_text().splitlines() if (scratch / ".suspects").exists() else []
-    precision = str(stage.trainer.get("precision", "32"))
-    mesh = stage.plugins.get("mesh")
-    gathered_in = mesh.get("param_dtype") if isinstance(mesh, Target) else None
-    rounding = f"`param_dtype: {gathered_in}` rounds the weights only under FSDP2; try plugins.mesh.param_dtype=null"
+    rounding = "`param_dtype: bfloat16` rounds the weights only under FSDP2; try plugins.mesh.param_dtype=null"
+    precision = f"precision {stage.trainer.get('precision')} rounds far more than fp32; try trainer.precision=32"
     splitting = (
         "the plan of `tensor_parallel`: what lies between a colwise layer and its rowwise one sees only a part of the "
         "features, which breaks a fused projection such as qkv, and a softmax or a norm over them"
     )
     return [
         *seen,
-        *([rounding] if "16" in str(gathered_in) else []),
+        *([rounding] if _gathers_in_16_bits(stage) else []),
         *([splitting] if "tensor_parallel" in stage.plugins else []),
-        *([f"precision {precision} rounds far more than fp32; try trainer.precision=32"] if "16" in precision else []),
+        *([precision] if _computes_in_16_bits(stage) else []),
         "a loss or a random draw that depends on the rank; key draws by `context.generator` and `context.batch.places`",
         "a loss that is no mean over samples, or a mask that is not scaled by `context.batch.scale`",
         "draws from the global generator (try --no-dropout), batch statistics, or buffers after their warm-up",
@@ -178,7 +191,10 @@ class _Recorder(Callback):
 
 
 def _turn_dropout_off(module: nn.Module) -> None:
-    """For the rest of this rank's life, which serves `verify` alone. Many models call the functions directly."""
+    """Turn off dropout layers, and replace torch's dropout functions, which many models call directly.
+
+    This is never undone, since the rank serves `verify` alone.
+    """
     for each in module.modules():
         if "Dropout" in type(each).__name__ and hasattr(each, "p"):
             each.p = 0.0  # type: ignore[assignment]

@@ -1,5 +1,6 @@
 """From a module that has just been built to one that is ready for its first batch."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
@@ -24,9 +25,11 @@ from harness.training.state import Samples
 _transformed: WeakKeyDictionary[LightningModule, list[str]] = WeakKeyDictionary()
 """The plugins that have changed a module. A script's goes through several stages, and must be changed only once."""
 
+log = logging.getLogger(__name__)
+
 
 def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Checkpointer | None) -> Iterator[None]:
-    """The whole sequence, for every action. The strategy's `setup` starts it.
+    """Transform, shard, load and replicate the module, whatever the action. The strategy's `setup` starts this.
 
     By then the module has been built, and Lightning has called `prepare_data`, `setup` and `configure_model`.
     """
@@ -51,6 +54,7 @@ def prepare_model(trainer: StageTrainer, restorer: Restorer, checkpointer: Check
     strategy.convert_module()
     sharded_itself = _has_sharded_itself(module, context)
     if not fsdp.was_sharded(module, layout) and trainer.world.size > 1:
+        _warn_if_nothing_is_split(module, context)
         if sharded_itself or context.groups["fsdp"].size > 1:
             replicas.take_first_ranks(module, trainer.world)
         if not sharded_itself and context.groups["fsdp"].size > 1:
@@ -149,7 +153,10 @@ def _load_pretrained(
 
 
 def _sample_the_rest(module: nn.Module, context: Context) -> Samples:
-    """Parameters that have no values yet, and the frozen ones that tensor parallelism has split. Collective."""
+    """Sample the parameters that `frozen.sample_parameters` leaves out: those on `meta`, and split frozen ones.
+
+    Collective.
+    """
     samples = Samples()
     for name, each in tensors.parameters(module).items():
         if not nn.parameter.is_lazy(each) and each.is_meta:
@@ -168,6 +175,17 @@ def _has_sharded_itself(module: nn.Module, context: Context) -> bool:
     return any(
         isinstance(each, DTensor) and not is_split_by_tensor_peers(each, context) for each in module.parameters()
     )
+
+
+def _warn_if_nothing_is_split(module: nn.Module, context: Context) -> None:
+    """Tensor peers get the same batch, so unless they split a layer they only repeat each other's work."""
+    peers = topology(context).tensor_peers.size
+    if peers > 1 and not any(isinstance(each, DTensor) for each in module.parameters()):
+        log.warning(
+            "`tp` is %d, but no layer is split, so the ranks of each `tp` group repeat each other's work. Add the "
+            "`tensor_parallel` plugin, or set `plugins.mesh.tp=1`.",
+            peers,
+        )
 
 
 def _has_lazy_parameters(module: nn.Module) -> bool:

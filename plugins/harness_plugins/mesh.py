@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -59,10 +59,13 @@ class Mesh:
         layout.add("fsdp", _neighbours(world, "fsdp", self.fsdp, self.tp))
 
     @harness.hookimpl
-    def harness_plan(self) -> list[str]:
+    def harness_plan(self, plugins: Mapping[str, object]) -> list[str]:
         given = {"param_dtype": self.param_dtype is not None, "reshard": not self.reshard, "offload": self.offload}
         idle = [name for name in given if given[name] and self.fsdp == 1]
-        return [f"`{name}` does nothing, since `fsdp` is 1" for name in idle]
+        lines = [f"`{name}` does nothing, since `fsdp` is 1" for name in idle]
+        if self.tp > 1 and "tensor_parallel" not in plugins:
+            lines.append("`tp` splits no layer by itself; add `tensor_parallel`, unless your own code splits them")
+        return lines
 
     @harness.hookimpl(trylast=True)
     def harness_fsdp_options(self) -> dict[str, Any]:
@@ -113,7 +116,7 @@ def _default_blocks(module: LightningModule) -> list[nn.Module]:
 
 
 def _sharded_children(module: nn.Module) -> Iterator[nn.Module]:
-    """Those that train, or were built on `meta`. A container without a `forward` stands for its members."""
+    """The children that train, or were built on `meta`. A container without a `forward` stands for its members."""
     for child in module.children():
         if type(child).forward is nn.Module.forward:
             yield from _sharded_children(child)

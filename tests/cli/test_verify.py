@@ -44,6 +44,21 @@ def test_dropout_is_named_as_the_likely_cause(tmp_path):
     assert "Likely causes:\n  - the model has Dropout layers" in result.output
 
 
+class Casting(Net):
+    """Computes in the type of its weights, whichever that is."""
+
+    def errors(self, batch):
+        return (self.net(batch["x"].to(self.net[0].weight.dtype)).squeeze(1).float() - batch["y"]) ** 2
+
+
+@pytest.mark.parametrize(("fsdp", "tolerance"), [(2, "0.05"), (1, "1e-05")])
+def test_the_tolerance_allows_for_weights_that_are_gathered_in_16_bits(tmp_path, fsdp, tolerance):
+    plugins = {"mesh": {"fsdp": fsdp, "param_dtype": "bfloat16"}}
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Casting), plugins=plugins), "--steps", "1")
+    assert result.status == 0, result.output
+    assert f"agrees with one process to {tolerance}." in result.output
+
+
 class Hasty(Net):
     """Turns TF32 on, as many modules do, and checks that it is off where it computes."""
 

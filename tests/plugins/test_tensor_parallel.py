@@ -54,6 +54,7 @@ def run(path, *overrides):
     result = harness_cli("run", path, *overrides)
     assert result.status == 0, result.output
     assert "sequential all_reduce" not in result.output  # torch's warning of a norm over two dimensions of a mesh
+    assert "no layer is split" not in result.output
     return path.parent / "run"
 
 
@@ -169,11 +170,20 @@ def test_a_weight_that_all_heads_share_needs_its_style(tmp_path, devices, fsdp):
 
 
 def test_verify_names_the_plan_and_the_rounding_among_the_causes(tmp_path):
-    plugins = {"mesh": {"tp": 2, "param_dtype": "bf16"}, "tensor_parallel": {"plan": PLAN}}
+    plugins = {"mesh": {"tp": 2, "fsdp": 2, "param_dtype": "bf16"}, "tensor_parallel": {"plan": PLAN}}
     (stage,) = planning.read(pipeline(tmp_path, model=target(Wide), plugins=plugins), ()).stages
     first, second, *_ = verify.suspects(stage, tmp_path)
     assert "param_dtype" in first
     assert "qkv" in second
+
+
+def test_tp_that_splits_nothing_is_pointed_out(tmp_path):
+    path = pipeline(tmp_path, plugins={"mesh": {"tp": 2}}, trainer={"max_steps": 1})
+    assert "`tp` splits no layer by itself" in harness_cli("plan", path).output
+    assert "splits no layer" not in harness_cli("plan", path, "plugins.tensor_parallel=true").output
+    result = harness_cli("run", path)
+    assert result.status == 0, result.output
+    assert result.output.count("`tp` is 2, but no layer is split") == 1
 
 
 def meshes(context):
