@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from harness.compat.modules import substituted, writes
 from harness.errors import PipelineError
-from harness.training import empty, initialisers, seeding
+from harness.training import empty, initialisers, seeding, tensors
 from harness.training.initialisers import Initialiser
 from harness.training.lost_values import REMEDY, Writers, refuse_attributes_on_meta, refuse_other_values
 
@@ -32,7 +32,9 @@ def initialise(module: nn.Module, wanted: Mapping[str, Tensor], constructed: Map
             saved = set(map(id, module.state_dict(keep_vars=True).values()))
             for is_saved in (False, True):
                 seeding.reseed(seeding.derive(seed, is_saved))
-                for names in _passes({name: each for name, each in wanted.items() if (id(each) in saved) == is_saved}):
+                chosen = {name: each for name, each in wanted.items() if (id(each) in saved) == is_saved}
+                sizes = {name: each.numel() * each.element_size() for name, each in chosen.items()}
+                for names in tensors.in_batches(sizes, _PASSES, _LEAST_BYTES):
                     _fill(module, {name: wanted[name] for name in names})
     refuse_attributes_on_meta(module)
     frozen = [name for name, each in wanted.items() if isinstance(each, nn.Parameter) and not each.requires_grad]
@@ -56,21 +58,6 @@ def _rehearse(module: nn.Module, wanted: Mapping[str, Tensor]) -> dict[str, Writ
             for tensor in (each for each in before if writes(each) > before[each]):
                 writers[names[tensor]].append((initialiser, writes(tensor) - before[tensor]))
     return {name: each for name, each in writers.items() if stand_ins[wanted[name]] in names}
-
-
-def _passes(wanted: Mapping[str, Tensor]) -> Iterator[list[str]]:
-    sizes = {name: each.numel() * each.element_size() for name, each in wanted.items()}
-    most = max(sum(sizes.values()) // _PASSES, _LEAST_BYTES)
-    names: list[str] = []
-    held = 0
-    for name, size in sizes.items():
-        if names and held + size > most:
-            yield names
-            names, held = [], 0
-        names.append(name)
-        held += size
-    if names:
-        yield names
 
 
 def _fill(module: nn.Module, chosen: Mapping[str, Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -104,6 +104,21 @@ def balance(named: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
         load, chosen[name] = loads[0]
         heapq.heapreplace(loads, (load + tensor.numel(), chosen[name]))
     return chosen
+
+
+def in_batches(sizes: Mapping[str, int], count: int, least: int) -> Iterator[list[str]]:
+    """Split the keys of `sizes`, in order, into about `count` batches of equal bytes, or into fewer of `least`."""
+    most = max(sum(sizes.values()) // count, least)
+    batch: list[str] = []
+    held = 0
+    for key, size in sizes.items():
+        if batch and held + size > most:
+            yield batch
+            batch, held = [], 0
+        batch.append(key)
+        held += size
+    if batch:
+        yield batch
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -116,6 +116,16 @@ def test_a_scripts_run_exports_a_ckpt_but_no_submodule(tmp_path, said):
         export(tmp_path / "run", tmp_path / "out", None, "last", (), "net")
 
 
+@pytest.mark.ranks
+@pytest.mark.parametrize("submodule", [None, "net"])
+def test_the_name_of_another_format_is_refused_and_not_made_a_folder(tmp_path, submodule):
+    run_ok(pipeline(tmp_path, 1, trainer={"max_steps": 1}))
+    with pytest.raises(harness.PipelineError, match=r"writes no \.pt files; name a \.safetensors"):
+        export(tmp_path / "run", tmp_path / "x.pt", None, "last", (), submodule)
+    assert not (tmp_path / "x.pt").exists()
+    assert export(tmp_path / "run", tmp_path / "v1.5", None, "last", (), submodule).parent == tmp_path / "v1.5"
+
+
 class Language(LightningModule):
     def __init__(self, base: str, lora: bool = False):
         super().__init__()

@@ -122,7 +122,7 @@ def _surroundings(run_folder: Path) -> tuple[list[Path], Path]:
 
 
 def _export_weights_alone(run_folder: Path, out: Path, name: str | None, pick: str) -> Path:
-    """Only its script can build the model of a `harness.Trainer`."""
+    """Export the run of a `harness.Trainer` from its checkpoint alone, since only its script can build the model."""
     _trained(run_folder, name)
     path = weights.locate(name or ".", run_folder.resolve())
     reader = weights.Reader(allow_pickle=False)

@@ -68,6 +68,7 @@ def write_submodule(model: nn.Module, submodule: nn.Module, out: Path) -> Path:
     save = getattr(submodule, "save_pretrained", None)
     if save is None or out.suffix == tensor_file.SUFFIX:
         return tensor_file.write_state(plain_keys(submodule.state_dict()), out)
+    tensor_file.refuse_other_format(out)
     save(str(out))
     for name in _PREPROCESSORS:
         preprocessor: Any = getattr(model, name, None)

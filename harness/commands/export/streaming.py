@@ -41,7 +41,10 @@ def _stored_layout(state: dict[str, Any], path: Path, pick: str) -> dict[str, Te
 
 
 def _frozen_layout(reader: Reader, path: Path, pick: str, keys: Sequence[str]) -> dict[str, Tensor] | None:
-    """The same for those that it left out. Only reading them shows whether the stage's sources still have them."""
+    """The shapes and dtypes of the frozen weights that the checkpoint left out, or `None` if some cannot be found.
+
+    Only reading them shows whether the stage's sources still have them.
+    """
     layout: dict[str, Tensor] = {}
     for first in range(min(tensor_file.BATCHES, len(keys))):
         loaded = reader.read(path, pick, only=set(keys[first :: tensor_file.BATCHES]))

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from harness.errors import PipelineError
+from harness.training.tensors import in_batches
 
 SUFFIX = ".safetensors"
 BATCHES = 32
 """Each read opens a checkpoint's index again, so tensors are read in about this many batches and not one by one."""
 
 _SMALLEST_BATCH = 2**22
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".pkl", ".npz", ".h5", ".onnx", ".gguf")
 _LENGTH = struct.Struct("<Q")
 
 Read = Callable[[Sequence[str]], Mapping[str, Tensor]]
@@ -33,15 +35,22 @@ def write_state(state: Mapping[str, Any], out: Path) -> Path:
 
 def write(layout: Mapping[str, Tensor], read: Read, out: Path) -> Path:
     """Write what `safetensors.torch.save_file` would. `layout` gives the shapes and dtypes, and needs no values."""
+    refuse_other_format(out)
     path = out if out.suffix == SUFFIX else out / f"model{SUFFIX}"
     header = _header(layout)
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     with creating(path) as file:
         file.write(_LENGTH.pack(len(text)) + text)
-        for keys in _batches({key: layout[key].nbytes for key in header}):
+        for keys in in_batches({key: layout[key].nbytes for key in header}, BATCHES, _SMALLEST_BATCH):
             _append(file, keys, read(keys))
     return path
+
+
+def refuse_other_format(out: Path) -> None:
+    """Refuse a name such as `model.pt`, which asks for a file and would become a folder."""
+    if out.suffix.lower() in _OTHER_FORMATS and not out.is_dir():
+        raise PipelineError(f"export writes no {out.suffix} files; name a .safetensors or .ckpt file, or a folder")
 
 
 @contextmanager
@@ -101,17 +110,3 @@ def _dtype_names(dtypes: Iterable[torch.dtype]) -> dict[torch.dtype, str]:
     header = json.loads(content[_LENGTH.size : _LENGTH.size + length])
     ordered = sorted(samples, key=lambda key: header[key]["data_offsets"])
     return {samples[key].dtype: header[key]["dtype"] for key in ordered}
-
-
-def _batches(sizes: Mapping[str, int]) -> Iterator[list[str]]:
-    most = max(sum(sizes.values()) // BATCHES, _SMALLEST_BATCH)
-    batch: list[str] = []
-    held = 0
-    for key, size in sizes.items():
-        if batch and held + size > most:
-            yield batch
-            batch, held = [], 0
-        batch.append(key)
-        held += size
-    if batch:
-        yield batch

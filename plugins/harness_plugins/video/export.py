@@ -24,6 +24,7 @@ from harness_plugins.video.wan.weight_files import AVERAGED
 RECIPE = "recipe.json"
 """The `model` section of a pipeline that samples from the export, less the export's own path."""
 
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".gguf")
 Dtype = Literal["float32", "bfloat16"]
 Naming = Literal["diffusers", "wan"]
 
@@ -32,6 +33,9 @@ def export(
     module: Recipe, folder: Path, merge_lora: bool, dtype: Dtype = "float32", naming: Naming = "diffusers"
 ) -> None:
     """Write each trained transformer or its adapter, a VAE that the run brought along, and what made them."""
+    if folder.suffix.lower() in _FILE_SUFFIXES and not folder.is_dir():
+        message = f"a video model is exported as a folder, with its configs; name one without `{folder.suffix}`"
+        raise harness.PipelineError(message)
     writer = _Writer(module.variant, getattr(torch, dtype), naming)
     as_adapter = module.lora is not None and not merge_lora
     for part in module.trained:

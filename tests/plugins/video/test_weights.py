@@ -91,6 +91,13 @@ def test_whole_weights_are_exported_in_bf16_under_either_naming(tmp_path, i2v, l
     assert (config["model_type"], config["dim"], config["in_dim"]) == ("i2v", 48, 12)
 
 
+@pytest.mark.parametrize("name", ["lora.safetensors", "model.pt"])
+def test_an_export_refuses_the_name_of_a_file(tmp_path, wan21, name):
+    with pytest.raises(PipelineError, match="exported as a folder"):
+        export(built(wan21), tmp_path / name, merge_lora=False)
+    assert not (tmp_path / name).exists()
+
+
 def test_experts_that_were_trained_apart_come_together_again(tmp_path, a14b):
     high = trained(a14b, experts="high")
     export(high, tmp_path / "high", merge_lora=False, naming="wan")
