@@ -26,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 Split = Literal["train", "eval", "all"]
 
+_said: set[tuple[Path, Path, str]] = set()
+"""The messages that this process has logged, each with its run folder and its folder of videos."""
+
 
 class VideoData(LightningDataModule):
     """Clips of `frames` x `height` x `width` from the videos in `root`, as batches of the type `VideoBatch`.
@@ -121,9 +124,9 @@ class VideoData(LightningDataModule):
         """Scan the folder, once. In a run, all ranks call this together."""
         if not self._splits:
             self._splits = self._split(self._shared_scan().samples)
-            if self.val_share and (self.trainer is None or self.trainer.is_global_zero):
+            if self.val_share:
                 held_out = first_few([sample.source for sample in self._splits["eval"]])
-                logger.info("Held out of training by `val_share`: %s", printable(held_out))
+                self._say(logging.INFO, f"Held out of training by `val_share`: {printable(held_out)}")
 
     def dataset(self, split: Split = "all", *, random_crop: bool = False) -> ClipDataset:
         """The clips of `split`, after `setup`; `eval` has `eval_frames` frames. `.samples` names the files."""
@@ -201,13 +204,13 @@ class VideoData(LightningDataModule):
     def warn_of_missed_shots(
         self, dataset: ClipDataset, firsts: Callable[[int], Sequence[int]], purpose: str, remedy: str
     ) -> None:
-        """On one rank. The sample at each index is cut at the frames `firsts(index)`."""
+        """Warn of the shots that no clip shows, if the sample at each index is cut at the frames `firsts(index)`."""
         is_first = self.trainer is None or self.trainer.is_global_zero
         if is_first and (warning := missed_shots(dataset, firsts, purpose, remedy)):
-            logger.warning("%s", warning)
+            self._say(logging.WARNING, warning)
 
     def digests(self, samples: Iterable[Sample]) -> dict[Path, str]:
-        """Of the content of the samples' files."""
+        """The SHA-256 of each of the samples' files."""
         return contents.digests(self.root.expanduser().resolve(), (file for each in samples for file in each.files))
 
     def _scan(self) -> Scan:
@@ -215,7 +218,8 @@ class VideoData(LightningDataModule):
 
     def _shared_scan(self) -> Scan:
         """The first rank's scan, so that all have the same samples in the same order, or the same error."""
-        world = self._world()
+        context = self._context()
+        world = None if context is None else context.groups["world"]
         result: Scan | harness.PipelineError | None = None
         if world is None or world.rank == 0:
             try:
@@ -224,9 +228,9 @@ class VideoData(LightningDataModule):
                 result = error
             else:
                 buckets = describe_buckets(self._clips(result.samples, evaluates=False, random_crop=False))
-                logger.info("%s", "\n".join([result.summary, *buckets]))
+                self._say(logging.INFO, "\n".join([result.summary, *buckets]))
                 for warning in result.warnings:
-                    logger.warning("%s", warning)
+                    self._say(logging.WARNING, warning)
         if world is not None:
             result = world.broadcast_object(result, group_src=0)
         if isinstance(result, harness.PipelineError):
@@ -234,11 +238,22 @@ class VideoData(LightningDataModule):
         assert result is not None
         return result
 
-    def _world(self) -> "harness.Group | None":
+    def _context(self) -> "harness.Context | None":
         try:
-            return None if self.trainer is None else harness.context(self.trainer).groups["world"]
-        except RuntimeError:  # A plain Lightning Trainer has no groups.
+            return None if self.trainer is None else harness.context(self.trainer)
+        except RuntimeError:  # A plain Lightning Trainer has none.
             return None
+
+    def _say(self, level: int, message: str) -> None:
+        """Log on the first rank, and only once for all the stages of a run that read this folder."""
+        if self.trainer is not None and not self.trainer.is_global_zero:
+            return
+        if (context := self._context()) is not None:
+            occasion = (context.folder.parent, self.root, message)
+            if occasion in _said:
+                return
+            _said.add(occasion)
+        logger.log(level, "%s", message)
 
     def _split(self, samples: Sequence[Sample]) -> dict[Split, Sequence[Sample]]:
         if not self.val_share:

@@ -66,6 +66,19 @@ def test_ranks_and_workers_do_not_change_the_clips(tmp_path, run):
     assert len(set(seen[0])) > 4
 
 
+def test_stages_that_read_one_folder_describe_it_once(tmp_path):
+    for folder, count in (("clips", 4), ("others", 2)):
+        for index in range(count):
+            write_counter(tmp_path / folder / f"{index}.mp4", 8)
+    (tmp_path / "clips/still.png").touch()
+    data = target(VideoData, root=str(tmp_path / "clips"), frames=4, height=16, width=32)
+    stages = {"first": {}, "second": {}, "third": {"data": {"root": str(tmp_path / "others")}}}
+    path = pipeline(tmp_path, 1, model=target(Watcher), data=data, trainer={"max_steps": 1}, stages=stages)
+    result = harness_cli("run", path)
+    assert result.status == 0, result.output
+    assert [result.output.count(words) for words in ("Found 4 samples", "still.png", "Found 2 samples")] == [1, 1, 1]
+
+
 def test_a_fault_found_on_the_ranks_ends_the_run_with_a_message(run):
     result = run("spoilt", 2, data=f"{__name__}.Spoilt")
     assert result.status == 2, result.output
