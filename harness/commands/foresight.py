@@ -26,7 +26,7 @@ from harness.discovery import hooks_of
 from harness.errors import Problem
 from harness.manager import Hooks, build_plugins
 from harness.pipeline import Pipeline, Stage, Target, Weights
-from harness.pipeline.arguments.target import holds_target
+from harness.pipeline.arguments.target import class_of, holds_target
 from harness.trainer.checks import plugins_callbacks
 from harness.training.checkpoints.folder import CHECKPOINTS
 from harness.training.lightning.quiet import quietly
@@ -47,7 +47,7 @@ def problems(pipeline: Pipeline, stage: Stage) -> Iterator[Problem]:
     yield from _refused_arguments(stage)
     for each in stage.weights_from:
         if message := _missing_weights(pipeline, stage, each):
-            yield Problem(message, f"weights_from.{each.submodule}".rstrip("."))
+            yield Problem(message, each.key)
     own = pipeline.output_dir / stage.name / CHECKPOINTS
     if stage.ckpt_path and stage.action == "fit" and stage.ckpt_path.is_dir():
         start = stage.ckpt_path.resolve()
@@ -57,13 +57,16 @@ def problems(pipeline: Pipeline, stage: Stage) -> Iterator[Problem]:
 
 
 def doubts(pipeline: Pipeline, stage: Stage) -> list[str]:
-    """A first stage that lacks a method wastes no training, and a mere stub of a model serves to plan a layout."""
+    """Warnings for the first stage, in which a missing method is no error.
+
+    It wastes no training there, and a mere stub of a model serves to plan a layout.
+    """
     return [each.message for each in _missing_methods(stage)] if stage is pipeline.stages[0] else []
 
 
 def _missing_methods(stage: Stage) -> Iterator[Problem]:
     step, loop = _LOOPS[stage.action]
-    classes = [each.cls if isinstance(each, Target) else type(each) for each in stage.plugins.values()]
+    classes = map(class_of, stage.plugins.values())
     if any(not isinstance(cls, type) or "harness_transform_model" in hooks_of(cls) for cls in classes):
         return
     needs = f"the stage {stage.name!r} needs to {stage.action}"
@@ -101,7 +104,7 @@ def _refused_arguments(stage: Stage) -> Iterator[Problem]:
     if stage.optimizer and stage.optimizer.cls.__module__.startswith("torch.optim."):
         yield from _try_out(stage.optimizer, "optimizer", [torch.zeros(2, 2, requires_grad=True)])
     for switch, base in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
-        found = [cls for cls in map(_class_of, callbacks) if cls and issubclass(cls, base)]
+        found = [cls for cls in map(class_of, callbacks) if isinstance(cls, type) and issubclass(cls, base)]
         if found and stage.trainer.get(switch) is False:
             yield Problem(f"is false, but the callbacks hold a {found[0].__name__}; remove one", f"trainer.{switch}")
 
@@ -139,7 +142,7 @@ def _missing_weights(pipeline: Pipeline, stage: Stage, weights: Weights) -> str 
 
 
 def _callbacks(stage: Stage) -> list[Any] | None:
-    """All that the stage will have, as targets or instances. `None` if only running it can tell."""
+    """The callbacks that the stage will have, as targets or instances. `None` if only running it can tell."""
     is_ours = all(isinstance(each, Target) for each in stage.plugins.values())  # an instance must stay untouched
     if not is_ours or not _lacks(stage.model, "configure_callbacks", LightningModule):
         return None
@@ -151,8 +154,8 @@ def _callbacks(stage: Stage) -> list[Any] | None:
 
 
 def _may_offer(callback: Any, pick: str) -> bool:
-    cls = _class_of(callback)
-    if cls is None:
+    cls = class_of(callback)
+    if not isinstance(cls, type):  # a function may build any callback
         return True
     if pick == "best":
         if cls is ModelCheckpoint and isinstance(callback, Target):
@@ -162,9 +165,3 @@ def _may_offer(callback: Any, pick: str) -> bool:
         return callback.state_key == pick
     has_own_key = inspect.getattr_static(cls, "state_key") is not inspect.getattr_static(Callback, "state_key")
     return cls.__qualname__ == pick or (has_own_key and not cls.__module__.startswith("lightning."))
-
-
-def _class_of(callback: Any) -> type | None:
-    """`None` for a function that builds one."""
-    cls = callback.cls if isinstance(callback, Target) else type(callback)
-    return cls if isinstance(cls, type) else None

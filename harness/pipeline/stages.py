@@ -56,6 +56,11 @@ class Weights:
     url: str | None = None
     """Where the weights are downloaded from. `source` is then the place of the download within the run folder."""
 
+    @property
+    def key(self) -> str:
+        """The dotted key that sets it."""
+        return f"weights_from.{self.submodule}".rstrip(".")
+
 
 @dataclass(frozen=True)
 class Stage:

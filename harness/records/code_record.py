@@ -15,7 +15,7 @@ from harness.pipeline import Stage
 from harness.records import git, modules
 from harness.records.modules import Module
 from harness.records.repeating import repeating
-from harness.training.checkpoints.folder import listed
+from harness.training.checkpoints.folder import listed, step_of
 from harness.training.files import read_json, write_json
 
 CODE_RECORD = "code.json"
@@ -38,7 +38,7 @@ class Version:
 
     @property
     def hash(self) -> str:
-        """The same for the same modules, wherever the project lies."""
+        """A digest of the modules, which does not depend on where the project lies."""
         lines = sorted(f"{name} {module.sha256}\n" for name, module in self.modules.items())
         return hashlib.sha256("".join(lines).encode(errors="backslashreplace")).hexdigest()
 
@@ -58,7 +58,7 @@ class Code:
 
     def changes(self, stage_folder: Path) -> str | None:
         """The files that differ from those which last ran the stage, as words for a message."""
-        versions = _that_count(_read(stage_folder), stage_folder)
+        versions = _effective(_read(stage_folder), stage_folder)
         if not versions:
             return None
         last, now = versions[-1], modules.imported(self._packages)
@@ -73,9 +73,9 @@ class Code:
 
     @contextmanager
     def recording(self, stage_folder: Path) -> Iterator[None]:
-        """On rank 0, for as long as it runs the stage. Warns if the stage continues what other code has trained."""
+        """Keep `code.json` up to date while rank 0 runs the stage. Warns if other code has trained its first steps."""
         step = _last_step(stage_folder)
-        earlier = _that_count(_read(stage_folder), stage_folder) if step else []
+        earlier = _effective(_read(stage_folder), stage_folder) if step else []
         current = Version(step, self._git, {})
         if earlier and (changes := self.changes(stage_folder)):
             message = "The code has changed since stage %s trained its first %d steps, which stay as they are: %s."
@@ -99,17 +99,17 @@ class Code:
         finally:
             with suppress(OSError):  # as on a full disk, whose report matters more
                 update()
-                _write(stage_folder, _that_count([*earlier, current], stage_folder))
+                _write(stage_folder, _effective([*earlier, current], stage_folder))
 
 
-def _that_count(versions: list[Version], stage_folder: Path) -> list[Version]:
-    """Without code that was started on the stage but has trained no step that a checkpoint holds."""
+def _effective(versions: list[Version], stage_folder: Path) -> list[Version]:
+    """`versions` without those that were started on the stage but trained no step that a checkpoint holds."""
     step = _last_step(stage_folder)
     return [version for version in versions if version.from_step < step or version.from_step == 0]
 
 
 def _last_step(stage_folder: Path) -> int:
-    return max((int(path.name.removeprefix("step-")) for path in listed(stage_folder)), default=0)
+    return max(map(step_of, listed(stage_folder)), default=0)
 
 
 def _read(stage_folder: Path) -> list[Version]:

@@ -62,8 +62,7 @@ def download_weights(pipeline: Pipeline) -> None:
             try:
                 _download_source(each.url, staging)
             except PipelineError as error:
-                keyed = PipelineError(str(error), key=f"weights_from.{each.submodule}".rstrip("."))
-                raise pipeline.locate(keyed, stage) from None
+                raise pipeline.locate(PipelineError(str(error), key=each.key), stage) from None
             staging.rename(target)
 
 
@@ -99,11 +98,13 @@ def _reading(url: str) -> Iterator[tuple[Any, str]]:
 
 
 def _download(store: Any, root: str, target: Path, wanted: Callable[[str], bool]) -> None:
-    """Each stage's newest whole checkpoint under `root`, and the `wanted` ones of the other files."""
+    """Copy each stage's newest whole checkpoint under `root`, and the `wanted` ones of the other files."""
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
     names = [name.removeprefix(f"{root}/") for name in store.find(root) if name.startswith(f"{root}/")]
-    names = [name for name in names if ".." not in name.split("/") and ".old-" not in name.partition("/")[0]]
+    # An object store takes any text for a name, even one that as a path would lead out of `target`.
+    names = [name for name in names if not name.startswith("/") and ".." not in name.split("/")]
+    names = [name for name in names if ".old-" not in name.partition("/")[0]]
 
     def get(sources: list[str], places: list[str]) -> None:
         for name in places:
@@ -112,7 +113,8 @@ def _download(store: Any, root: str, target: Path, wanted: Callable[[str], bool]
             store.get([f"{root}/{name}" for name in sources], [str(target / name) for name in places])
 
     others = [name for name in names if not re.search(rf"(^|/){checkpoints.CHECKPOINTS}/step-\d+(\.[^/]*)?/", name)]
-    get(*[list(filter(wanted, others))] * 2)
+    plain_files = list(filter(wanted, others))
+    get(plain_files, plain_files)
     damaged: dict[Path, str] = {}
     for match in sorted(filter(None, map(_MANIFEST.fullmatch, set(names) - set(others))), key=_step, reverse=True):
         place, source = target / match["name"], str(PurePosixPath(match[0]).parent)

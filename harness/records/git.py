@@ -18,7 +18,7 @@ class Checkout:
 
 
 def checkout(folders: Iterable[Path], files: Iterable[str]) -> Checkout | None:
-    """Of the first of `folders` that lies in a repository. `None` if none does, or git is missing."""
+    """The checkout of the first of `folders` that lies in a repository. `None` if none does, or git is missing."""
     for folder in folders:
         try:
             top, commit = _git(folder, "rev-parse", "--show-toplevel", "HEAD").rstrip("\n").rsplit("\n", 1)

@@ -40,7 +40,7 @@ class JobRecord:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """For the process that holds the folder's lock, for as long as it does. An exception ends the job."""
+        """Have this process write the record, for as long as it holds the folder's lock. An exception ends the job."""
         self._content = files.read_json(self._folder / JOB_RECORD) or {}
         try:
             with ExitStack() as self._heartbeat:
@@ -96,7 +96,7 @@ class JobRecord:
                     file.write(f"{printable(report)}\n")
 
     def end_by_guard(self, status: int, report: str) -> None:
-        """For the guard of a script, on whichever rank has the report: rank 0 may be the one that is gone."""
+        """Record that a script's guard has ended the job. Any rank may call this, since rank 0 may be gone."""
         with suppress(OSError):
             if report:
                 files.write_text(self._folder / REPORT, f"{printable(report)}\n")

@@ -7,7 +7,8 @@ from pathlib import Path
 from harness.discovery import hooks_of
 from harness.errors import PipelineError
 from harness.manager import Hooks, build_plugins
-from harness.pipeline import Pipeline, Stage, Target
+from harness.pipeline import Pipeline, Stage
+from harness.pipeline.arguments.target import class_of
 
 _HOOKS = {"harness_fetch_run", "harness_release_run"}
 
@@ -44,10 +45,10 @@ class Keepers:
 
 
 def of(stage: Stage) -> dict[str, object]:
-    """Those that a stage lists, as targets or instances."""
+    """The plugins of `stage` that keep its run elsewhere, as targets or instances."""
     return {name: each for name, each in stage.plugins.items() if _keeps_runs(each) and not stage.scratch}
 
 
 def _keeps_runs(plugin: object) -> bool:
-    cls = plugin.cls if isinstance(plugin, Target) else type(plugin)
+    cls = class_of(plugin)
     return isinstance(cls, type) and not _HOOKS.isdisjoint(hooks_of(cls))

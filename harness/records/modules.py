@@ -30,7 +30,7 @@ _seen: dict[tuple[str, str], tuple[object, Module | None]] = {}
 
 
 def imported(packages: Collection[str] = ()) -> dict[str, Module]:
-    """By name. Installed packages count as libraries, unless they are among `packages`."""
+    """The user's imported modules by name. Installed packages count as libraries, unless they are among `packages`."""
     found = {}
     for name, module in sys.modules.copy().items():
         # Asking a lazy module for an attribute in the usual way would import it.

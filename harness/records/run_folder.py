@@ -107,7 +107,7 @@ def recorded_folder(pipeline_file: Path) -> str | None:
 
 
 def _read_pipeline(file: Path) -> dict[str, Any]:
-    """Its top-level keys, with nothing resolved or imported. There are none if it is missing or damaged."""
+    """The top-level keys of a pipeline file, unresolved. There are none if it is missing or damaged."""
     try:
         content = YAML(typ="base").load(file)
     except (OSError, ValueError, YAMLError):

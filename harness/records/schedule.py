@@ -41,7 +41,7 @@ class Decision:
 def judge(
     stage: Stage, now: StageRecord, stage_folder: Path, remedy: str = _REMEDY, *, is_last: bool = True
 ) -> Decision:
-    """Raises `PipelineError` if the stage's checkpoints do not fit what it has become.
+    """Decide whether a stage is skipped, goes on or starts anew. Raises if it no longer fits its checkpoints.
 
     A finished stage whose data has changed is refused only if it `is_last`, since it would block those after it.
     """

@@ -10,7 +10,8 @@ import pydantic
 
 from harness.discovery import hooks_of
 from harness.errors import PipelineError
-from harness.pipeline import Stage, Target, Weights
+from harness.pipeline import Stage, Weights
+from harness.pipeline.arguments.target import class_of
 from harness.pipeline.settings import hashed, same_setting, settings_of
 from harness.records import stamps
 from harness.records.ownership import PIPELINE
@@ -89,7 +90,7 @@ class StageRecord:
     @staticmethod
     def sources(stage: Stage) -> dict[str, Weights]:
         """The sources of a stage's weights, by their keys in its settings."""
-        named = {f"weights_from.{each.submodule}".rstrip("."): each for each in stage.weights_from}
+        named = {each.key: each for each in stage.weights_from}
         return named | ({"ckpt_path": Weights("", stage.ckpt_path)} if stage.ckpt_path else {})
 
     @property
@@ -161,7 +162,7 @@ def _first_release_folder(stage_folder: Path) -> str | None:
 
 
 def _transforms(stage: Stage) -> dict[str, list[str]]:
-    classes = {name: each.cls if isinstance(each, Target) else type(each) for name, each in stage.plugins.items()}
+    classes = {name: class_of(each) for name, each in stage.plugins.items()}
     return {
         name: list(getattr(cls, "may_change_on_resume", ()))
         for name, cls in classes.items()

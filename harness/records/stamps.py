@@ -16,7 +16,10 @@ _SETTLED_NS = 2 * 10**9
 
 
 def stamp(source: str | Path, run_folder: Path) -> str | None:
-    """The same for any copy of a source. `None` if it cannot be read, which is said when its weights are needed."""
+    """An id of a source of weights, which any copy of it has too.
+
+    It is `None` if the source cannot be read, which is reported when its weights are needed.
+    """
     try:
         path = sources.locate(source, run_folder)
         if not path.is_file():

@@ -13,7 +13,8 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from harness.errors import PipelineError
 from harness.layout import Layout, tensor_parallel
 from harness.manager import Hooks
-from harness.pipeline import GuardSettings, Pipeline, Stage, Target
+from harness.pipeline import GuardSettings, Pipeline, Stage
+from harness.pipeline.arguments.target import class_of
 from harness.training.lightning.mesh_strategy import MeshStrategy
 from harness.training.lightning.trainer import StageTrainer
 
@@ -38,7 +39,7 @@ def plugins_callbacks(hooks: Hooks) -> list[Callback]:
 
 
 def trainer_arguments(trainer: StageTrainer) -> dict[str, Any]:
-    """Those that plugins plan by, and those under which a stage that stopped early stays stopped."""
+    """The Trainer's arguments that a stage records: those that plugins plan by, and the rules of early stopping."""
     stoppers = [[each.monitor, each.patience, abs(each.min_delta)] for each in trainer.early_stopping_callbacks]
     return {name: getattr(trainer, name) for name in _RECORDED} | {"callbacks": stoppers}
 
@@ -80,7 +81,7 @@ def check_sharding(layout: Layout, precision: object, callbacks: Iterable[object
     if str(precision) in ("16", "16-mixed"):
         raise PipelineError(f"16-mixed does not work with {kind}; use bf16-mixed, or {remedy}", key="trainer.precision")
     for callback in callbacks:
-        cls = callback.cls if isinstance(callback, Target) else type(callback)
+        cls = class_of(callback)
         if isinstance(cls, type) and issubclass(cls, StochasticWeightAveraging | WeightAveraging):
             message = f"{cls.__name__} cannot average sharded weights; use the `ema` plugin, or {remedy}"
             raise PipelineError(message, key="trainer.callbacks")

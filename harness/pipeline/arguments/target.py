@@ -55,6 +55,11 @@ def build(value: Any, as_configs: bool | None = None) -> Any:
     return value
 
 
+def class_of(value: object) -> Callable[..., Any]:
+    """The class of a plugin or a callback, whether that is built yet or not. A target may name a function instead."""
+    return value.cls if isinstance(value, Target) else type(value)
+
+
 def holds_target(value: Any) -> bool:
     if type(value) is dict:
         return any(map(holds_target, value.values()))

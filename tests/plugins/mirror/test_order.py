@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch import seed_everything
@@ -179,3 +180,12 @@ def test_each_point_of_a_sweep_needs_a_url_of_its_own(tmp_path):
     result = harness_cli("sweep", path, "trainer.max_steps=1,2", f"plugins.mirror.url={tmp_path}/store/${{output_dir}}")
     assert result.status == 0, result.output
     assert len(list((tmp_path / "store").rglob("run.json"))) == 2
+
+
+def test_a_download_stays_within_its_folder(tmp_path):
+    """Like an object store, the one in memory takes a doubled slash or `..` as part of a name."""
+    store, root = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    for name in ("run.json", f"{tmp_path}/absolute", "../../relative"):
+        store.pipe_file(f"{root}/{name}", b"{}")
+    assert harness.download_run(f"memory:/{root}", tmp_path / "run")
+    assert [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*")] == ["run", "run/run.json"]

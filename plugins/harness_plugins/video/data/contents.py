@@ -2,29 +2,28 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness_plugins.video.data.probes import cache_folder, remember
+from harness_plugins.video.data.probes import cache_folder, reading_threads, recall, remember
 
 _SETTLED_NS = 2 * 10**9
 """File systems keep coarse times, so a file this new could be written again without its times changing."""
 
 
 def digests(root: Path, files: Iterable[Path]) -> dict[Path, str]:
-    """Of the `files` that belong to `root`. Only those that were touched since the last call are read."""
+    """The SHA-256 of `files`, remembered for `root`. Only those that were touched since the last call are read."""
     path = cache_folder(root) / "digests.json"
-    known, fresh = _load(path), dict[str, list[str]]()
+    known, fresh = recall(path, fields=2), dict[str, list[str]]()
 
     def digest(file: Path) -> str:
         status = file.stat()
         stamp = f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
         entry = known.get(str(file))
         if entry and entry[0] == stamp:
-            return entry[1]
+            return str(entry[1])
         settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NS
         with file.open("rb") as stream:
             found = hashlib.file_digest(stream, "sha256").hexdigest()
@@ -33,17 +32,10 @@ def digests(root: Path, files: Iterable[Path]) -> dict[Path, str]:
         return found
 
     files = list(dict.fromkeys(files))
-    pool = ThreadPoolExecutor(min(32, 2 * len(os.sched_getaffinity(0))))
+    pool = ThreadPoolExecutor(reading_threads())
     try:
         return dict(zip(files, pool.map(digest, files), strict=True))
     finally:  # an interrupted call continues where it stopped
         pool.shutdown(cancel_futures=True)
         if fresh:
             remember(path, json.dumps(known | fresh))
-
-
-def _load(path: Path) -> dict[str, list[str]]:
-    try:
-        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == 2}
-    except (OSError, ValueError, TypeError, AttributeError):  # a cache that is absent or damaged is made again
-        return {}

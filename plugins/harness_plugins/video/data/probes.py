@@ -44,10 +44,22 @@ def remember(path: Path, text: str) -> bool:
     return True
 
 
+def recall(path: Path, fields: int) -> dict[str, list[Any]]:
+    """The entries in a file of the cache that have so many `fields`."""
+    try:
+        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == fields}
+    except (OSError, ValueError, TypeError, AttributeError):  # a cache that is absent or damaged is made again
+        return {}
+
+
+def reading_threads() -> int:
+    return min(32, 2 * len(os.sched_getaffinity(0)))
+
+
 def probe_all(root: Path, files: Sequence[str]) -> dict[str, Probed]:
     """Probe those of `files` whose size or time has changed since the last scan. No thread outlives the call."""
     path = cache_folder(root) / f"timelines-{VERSION}.json"
-    known = _load(path)
+    known = recall(path, fields=2 + len(Timeline._fields))
     fresh: dict[str, list[Any]] = {}
 
     def look(file: str) -> Probed:
@@ -71,7 +83,7 @@ def probe_all(root: Path, files: Sequence[str]) -> dict[str, Probed]:
         fresh[file] = [*stamp, *timeline]
         return timeline
 
-    workers = min(32, 2 * len(os.sched_getaffinity(0)))
+    workers = reading_threads()
     size = min(64, max(1, len(files) // (8 * workers)))
     chunks = [files[start : start + size] for start in range(0, len(files), size)]
     found: dict[str, Probed] = {}
@@ -95,10 +107,3 @@ def _progress() -> Progress:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     return Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-
-
-def _load(path: Path) -> dict[str, list[Any]]:
-    try:
-        return {file: entry for file, entry in json.loads(path.read_bytes()).items() if len(entry) == 7}
-    except (OSError, ValueError, TypeError, AttributeError):  # a cache that is absent or damaged is made again
-        return {}

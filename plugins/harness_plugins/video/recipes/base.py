@@ -12,12 +12,12 @@ from torch import Tensor
 
 import harness
 from harness_plugins.gather_buffer import GatherBuffer, Store
-from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.data import VideoData
 from harness_plugins.video.recipes.objective import own_positions
 from harness_plugins.video.recipes.optimizer import AdamW
 from harness_plugins.video.recipes.recycling import Recycler, Recycling, error_blocks
 from harness_plugins.video.rollout.base import RollsOut
+from harness_plugins.video.rollout.previews import videos_of
 from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.adapters import LoRA
 from harness_plugins.video.wan.clips import Clips
@@ -204,6 +204,4 @@ class Recipe(RollsOut):
 
     @property
     def _videos(self) -> VideoData | None:
-        data = getattr(self.trainer, "datamodule", None)
-        videos = data.videos if isinstance(data, LatentCache) else data
-        return videos if isinstance(videos, VideoData) else None
+        return videos_of(self._data)
