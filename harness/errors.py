@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """The same for a name or a path, which must not pass for several lines."""
+    """`printable` with newlines escaped too, for a name or a path that must not pass for several lines."""
     return printable(text).replace("\n", "\\n")
 
 

@@ -34,9 +34,9 @@ class _Tie(torch.autograd.Function):
 
 
 class SteadyDDP(DistributedDataParallel):
-    """Without `find_unused_parameters` DDP rebuilds its buckets, so that a resumed run adds in another order.
+    """DDP with `find_unused_parameters` on, unless the user's `options` say otherwise.
 
-    So that option is on unless the user's `options` say otherwise.
+    Without that option DDP rebuilds its buckets after a first step, so a resumed run would add in another order.
     """
 
     def __init__(self, module: nn.Module, device_ids: list[int] | None, **options: Any) -> None:
@@ -48,7 +48,7 @@ class SteadyDDP(DistributedDataParallel):
 
     @contextmanager
     def without_advice(self) -> Iterator[None]:
-        """At its first search for unused parameters, DDP's C++ tells the user to turn the flag off."""
+        """Silence the advice to turn off `find_unused_parameters`, which DDP's C++ prints at its first search."""
         if self._advised or not torch.is_grad_enabled() or not self.require_backward_grad_sync:
             yield
             return

@@ -81,7 +81,7 @@ def describe(function: Any) -> Operator:
 
 
 def new_fake_mode() -> Any:
-    """Without a fallback, which would run an operator's real kernel on tensors of the full size."""
+    """A fake tensor mode without a fallback, which would run an operator's real kernel on tensors of the full size."""
     mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
     mode.cache_enabled = False  # a cached result does not share the storage that the real one shares
     return mode

@@ -74,7 +74,7 @@ def stray_stages(root: Map, documents: Sequence[Document]) -> Iterator[Problem]:
 def idle_overrides(
     overrides: Sequence[Override], referenced: Collection[str], root: Map, trees: Mapping[str, Map]
 ) -> Iterator[Problem]:
-    """`referenced` holds the places whose values a reference took."""
+    """Find the overrides that change nothing. `referenced` holds the places whose values a reference took."""
     in_use = {node for tree in trees.values() for node in tree.walk()} if overrides else set()
     for override in overrides:
         path, where = override.path_in(root), override.value.where

@@ -116,7 +116,7 @@ def _defaults(name: str, where: str) -> Map:
 def _overridden(
     root: Map, overrides: Sequence[Override], defaults: Map, report: ProblemList
 ) -> tuple[Map, list[Override]]:
-    """Also returns the overrides as they were applied."""
+    """`root` with the overrides applied and the defaults filled in, and the overrides as they were applied."""
     applied = []
     for override in sorted(overrides, key=_is_start):
         applied.append(_aimed(override, root) if _is_start(override) else override)

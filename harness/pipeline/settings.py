@@ -18,7 +18,7 @@ from harness.pipeline.trainer import trainer_signature
 
 
 def settings_of(stage: Stage, secret: Collection[str]) -> dict[str, Any]:
-    """`secret` holds the dotted keys whose values came from the environment."""
+    """The settings of `stage` by dotted key. Those in `secret` came from the environment, and are hashed."""
     trainer = {name: value for name, value in stage.trainer.items() if name != "strategy"}  # it changes no result
     sections = {
         "action": stage.action,

@@ -79,7 +79,7 @@ def _by_submodule(node: Node | None, submodule: str) -> Iterator[tuple[str, Node
 
 
 def _split(text: str) -> tuple[str, str]:
-    """A name such as `12:30` or `a:b.ckpt` has no pick."""
+    """Split `source:pick` in two. A name such as `12:30` or `a:b.ckpt` has no pick, which then is `last`."""
     match = re.fullmatch(r"(.+):([A-Za-z_]\w*)", text)
     return (match[1], match[2]) if match else (text, "last")
 

@@ -29,7 +29,10 @@ def write(root: Map, taken_as_text: Collection[str]) -> str:
 
 
 def _events(node: Node, taken_as_text: Collection[str], optional: bool) -> Iterator[events.Event]:
-    """An object from Python that YAML cannot spell is left out under `trainer`, and to be filled in elsewhere."""
+    """The YAML events that spell `node`.
+
+    An object from Python that YAML cannot spell is left out under `trainer`, and written as `???` elsewhere.
+    """
     if node.typed is not None and (node.source or node.where) in taken_as_text:
         yield _scalar(escaped(node.typed), plain=False)
     elif isinstance(node, Scalar):

@@ -144,7 +144,7 @@ class Script:
                 self._last_fit = stage_name("fit", self._calls["fit"])
 
     def leave(self) -> None:
-        """This rank was started for one call, which is over."""
+        """Leave the job. A spawned rank calls this when the one call that it was started for is over."""
         if ranks.Membership.current:
             ranks.Membership.current.leave()
 

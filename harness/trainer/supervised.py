@@ -63,7 +63,11 @@ def build_model(stage: Stage) -> LightningModule:
 
 
 def run_stage(stage: Stage, folder: Path, world: World, stop: StopRequest, stands_for: Layout | None = None) -> None:
-    """With `stands_for`, this one process takes the batches of all that layout's replicas, alone in each group."""
+    """Build a stage's plugins, model, data and Trainer, and run its action.
+
+    With `stands_for`, this one process takes the batches of all that layout's replicas, as the reference of `harness
+    verify` does.
+    """
     plugins = build_plugins(stage.plugins)
     hooks = Hooks(plugins)
     layout = Layout(world.places)

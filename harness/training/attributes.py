@@ -47,7 +47,7 @@ class Attributes:
         self._loaded: set[str] = set()
 
     def start(self) -> None:
-        """What is set by now is set again in a resumed run."""
+        """Mark the attributes as they are now. A resumed run sets these again, so only later changes count."""
         slots = self._slots()
         self._marks = {path: mark(slot.value) for path, slot in slots.items()}
         self._objects = {path: slot.value for path, slot in slots.items()}
@@ -55,7 +55,7 @@ class Attributes:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Around the user's own loading hooks. What these set is left to them."""
+        """Note what the user's own loading hooks set within this block. Those attributes are left to them."""
         self.start()
         yield
         self._loaded = {path for path, slot in self._slots().items() if self._differs(path, slot)}
@@ -83,7 +83,7 @@ class Attributes:
         return slots
 
     def changes(self, under: str = "") -> Changes:
-        """Of the roots whose names start with `under`."""
+        """The changed attributes of the roots whose names start with `under`, as a checkpoint stores them."""
         slots = self.note_changes(under)
         encoded = {path: self._encode(path, slot) for path, slot in slots.items() if path in self._changed}
         lost = [path for path, value in encoded.items() if value is None]
@@ -126,7 +126,7 @@ class Attributes:
         return path in self._loaded
 
     def _note_holders(self) -> None:
-        """Those without attributes too, which may have started from defaults of their class."""
+        """Remember each object, even one without attributes, which may have started from the defaults of its class."""
         self._holders = {path: holder for path, holder, _ in Walk(self._roots()).holders("")}
 
     def _encode(self, path: str, slot: Slot) -> Stored | None:
@@ -138,7 +138,11 @@ class Attributes:
         return _parent(path) in self._holders and self._marks.get(path, _MISSING) != mark(slot.value)
 
     def _matters(self, path: str, slot: Slot) -> bool:
-        """What was made on first use, like an open file or a dataset's cache, is made again. A network starts anew."""
+        """Whether the loss of an attribute in a resume deserves a warning.
+
+        What was made on first use, like an open file or a dataset's cache, is made again. But a network would start
+        anew.
+        """
         made_on_first_use = self._marks.get(path, mark(None)) == mark(None)
         if made_on_first_use and isinstance(slot.value, torch.nn.Module):
             return any(True for _ in slot.value.parameters())

@@ -173,7 +173,7 @@ def _unshardable(module: nn.Module) -> set[nn.Parameter]:
 
 
 def _outermost_units(module: nn.Module) -> set[nn.Module]:
-    """Those within `module` that have been sharded so far."""
+    """The outermost submodules of `module` that have been sharded so far."""
     found = ({child} if isinstance(child, FSDPModule) else _outermost_units(child) for child in module.children())
     return set().union(*found)
 

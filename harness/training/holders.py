@@ -63,7 +63,7 @@ class Walk:
         self._own_packages = {_package(each) for each in (module, roots.get("datamodule"))}
 
     def holders(self, under: str) -> Iterator[tuple[str, object, dict[str, Any]]]:
-        """Each with its attributes, for the roots whose names start with `under`."""
+        """Yield each object with its path and its attributes, for the roots whose names start with `under`."""
         for name, root in self._roots.items():
             if name.startswith(under):
                 yield from self._from(name, root, _DEEPEST, within=None)
@@ -92,7 +92,7 @@ class Walk:
         return {key: each.detach() for key, each in state if isinstance(each, Tensor) and id(each) not in self._saved}
 
     def _is_followed(self, value: object) -> bool:
-        """The user's own helpers, and a few of torch's. Other libraries' objects know their own business."""
+        """Whether to look into `value`: the user's own helpers and a few of torch's, but no other library's objects."""
         if isinstance(value, nn.Module):  # the module's own are met as its children
             return id(value) not in self._saved
         if isinstance(value, Optimizer):

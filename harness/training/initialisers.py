@@ -35,7 +35,7 @@ class Initialiser(NamedTuple):
 
 
 def find(module: nn.Module, ids: set[int]) -> list[Initialiser]:
-    """Those that may write to the tensors with these ids. Inner modules come first."""
+    """The initialisers that may write to the tensors with these ids. Those of inner modules come first."""
     return list(_find(module, ids, [], None))
 
 

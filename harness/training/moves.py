@@ -17,7 +17,7 @@ class Move:
 
     @classmethod
     def of(cls, old: str | Path | None, new: Path) -> "Move":
-        """For one folder, whose old place may not be known."""
+        """The move of one folder, whose old place may not be known."""
         return cls(((Path(old), new),) if old else ())
 
     def within(self, path: Path) -> Path | None:

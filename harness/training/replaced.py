@@ -43,7 +43,7 @@ class Replaced(nn.Parameter):
 
 @contextmanager
 def noted(module: nn.Module) -> Iterator[None]:
-    """Around code that may split parameters by other means than FSDP2."""
+    """Turn the parameters that this block replaces with split ones, as tensor parallelism does, into `Replaced`."""
     before = dict(module.named_parameters())
     yield
     for name, each in module.named_parameters():

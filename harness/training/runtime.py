@@ -81,7 +81,7 @@ class Runtime:
         return Replicas(self.world)
 
     def allows_saving(self, module: LightningModule, step: int) -> bool:
-        """Check the weights with both of these. Collective."""
+        """Whether the weights are finite. If they are, the replicas' copies are compared too. Collective."""
         finite = self.non_finite.allows_saving(module, step)
         if finite:
             self.replicas.check(module, step)
@@ -89,7 +89,7 @@ class Runtime:
 
     @classmethod
     def idle(cls, device: torch.device) -> "Runtime":
-        """For code that reaches into a Trainer's loops while it runs no stage: one process without plugins."""
+        """One process without plugins, for code that reaches into a Trainer's loops while it runs no stage."""
         world = World.alone(device)
         layout = Layout(world.places)
         complete(layout)

@@ -123,7 +123,7 @@ def _as_plain_tensor(layer: nn.Module, inputs: object, output: Tensor) -> Tensor
 
 
 def _matching(module: nn.Module, pattern: str) -> list[str]:
-    """As in torch, a `*` stands for one part of a name."""
+    """The names of the submodules that match `pattern`. As in torch, a `*` stands for one part of a name."""
     parts = pattern.split(".")
     names = (name for name, _ in module.named_modules() if name.count(".") == len(parts) - 1)
     return [name for name in names if all(map(fnmatchcase, name.split("."), parts))]
@@ -144,7 +144,7 @@ def _match(module: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
 
 
 def _own_styles(module: nn.Module, size: int) -> dict[str, str]:
-    """What the transformers models within `module` say of themselves."""
+    """The style of each layer, by the plans that the transformers models within `module` bring along."""
     styles: dict[str, str] = {}
     for prefix, model, plan in _transformers_models(module):
         for heads in ("num_attention_heads", "num_key_value_heads"):
@@ -183,7 +183,7 @@ def _tied(module: nn.Module) -> set[nn.Parameter]:
 
 
 def _leaves_none_empty(features: int, size: int) -> bool:
-    """torch gives each rank the same number, rounded up, for as long as there are any."""
+    """Whether every rank gets a feature. torch gives each the same number, rounded up, until none is left."""
     return math.ceil(features / size) * (size - 1) < features
 
 

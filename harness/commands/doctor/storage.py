@@ -16,7 +16,7 @@ _ELSEWHERE = "choose another `output_dir`"
 
 
 def scratch_folder(run_folder: Path, attempt: str) -> Path:
-    """In the run folder or, if that is still to be made, in the nearest folder above it."""
+    """Name a scratch folder in the run folder or, if that is still to be made, in the nearest folder above it."""
     existing = next(folder for folder in (run_folder, *run_folder.parents) if folder.exists())
     return existing / f".harness-doctor-{attempt}"
 

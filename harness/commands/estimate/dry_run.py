@@ -79,7 +79,7 @@ def _set_up_torch(request: Request) -> None:
 def _build(
     request: Request, folder: Path, hollow: Hollow, finish: Callable[[Figures], NoReturn]
 ) -> tuple[Meter, Callable[[], object]]:
-    """As `run_stage` does, but with nothing to load and nothing to save."""
+    """Build the stage as `run_stage` does, with nothing to load or save. Returns its meter and its call."""
     stage = _shortened(request.stage, Phases(hollow))
     world = FakeWorld(request.layout, replace(request.guard, replicas="ignore"))
     plugins = build_plugins(stage.plugins)

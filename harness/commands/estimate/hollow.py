@@ -76,7 +76,10 @@ class Hollow(fake.DispatchMode):
     def _compute(
         self, function: Any, operator: fake.Operator, args: Any, kwargs: dict[str, Any], *, alone: bool = True
     ) -> Any:
-        """Unless this rank works `alone`, the result depends on its peers' values."""
+        """Run an operator if its inputs are known and its result is small, and otherwise give a hollow result.
+
+        Unless this rank works `alone`, the result depends on its peers' values, and so is never known.
+        """
         inputs: list[Tensor] = []
         try:
             key = signature(args, inputs), tuple(kwargs), signature(list(kwargs.values()), inputs)

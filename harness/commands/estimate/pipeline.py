@@ -53,7 +53,7 @@ def estimate(
         raise PipelineError(f"--stage {only} names no stage; use one of {', '.join(plans)}")
 
     def spelled(name: str, change: Change) -> Change:
-        """With several stages, only the one that does not fit is changed. The nodes belong to all."""
+        """The overrides as a user would type them: for the stage `name` alone, but for the nodes, which all share."""
         prefix = f"stages.{name}." if "stages" in pipeline.given else ""
         return tuple(each if each.startswith("trainer.num_nodes=") else prefix + each for each in change)
 

@@ -88,7 +88,7 @@ def _ladders(plan: Plan) -> Iterator[list[Change]]:
 
 
 def _smaller_batches(stage: Stage) -> list[Change]:
-    """In training, accumulation keeps the global batch as it is."""
+    """Overrides for ever smaller batches. In training, accumulation keeps the global batch as it is."""
     for section, target in (("data", stage.data), ("model", stage.model)):
         size = target.get("batch_size") if target else None
         if type(size) is not int:

@@ -34,7 +34,7 @@ def silence(job: dict[str, Any]) -> float:
 
 
 def seems_alive(folder: Path, job: dict[str, Any]) -> bool:
-    """For a job whose lock is not to be seen, as where a file system keeps locks to each host or has none."""
+    """Judge by heartbeat and process, for file systems that have no locks or keep them to each host."""
     if abs(silence(job)) > SILENCE:
         return False
     if field(job, "host", str) != socket.gethostname():

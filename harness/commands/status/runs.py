@@ -45,7 +45,7 @@ class Run:
 
     @property
     def seconds_left(self) -> float | None:
-        """In the present stage."""
+        """The time that the present stage still needs."""
         return self.stage.seconds_left if self.stage and self.state == "running" else None
 
     @property
@@ -105,7 +105,7 @@ def read_run(folder: Path) -> Run:
 
 
 def _state(folder: Path, job: dict[str, Any], is_done: bool) -> State:
-    """Of a run that shows no lock and has no report."""
+    """The state of a run that shows no lock and has no failure report."""
     recorded = job.get("state")
     if recorded == "running":
         return "running" if liveness.seems_alive(folder, job) else "lost"

@@ -48,7 +48,7 @@ class StageStatus:
 
 
 def read_stages(folder: Path) -> dict[str, StageStatus]:
-    """Those that have begun, without the ones that were set aside."""
+    """The stages that have begun, without those that were set aside."""
     names = [name for name in reading.folders_in(folder) if ".old-" not in name]
     return {name: _read(folder / name) for name in names if is_stage(folder / name)}
 

@@ -35,7 +35,7 @@ class Point:
 
     @property
     def name(self) -> str:
-        """Of its folder. It follows from the values alone, so a grid that is extended or reordered finds its runs."""
+        """The name of its folder. It follows from the values alone, so an extended or reordered grid finds its runs."""
         text = ",".join(f"{key}={value}" for key, value in sorted(self.values.items()))
         plain = re.sub(r"[^\w.,=+-]+", "_", text, flags=re.ASCII)
         if plain == text and len(text) <= _LONGEST_NAME:
@@ -88,7 +88,7 @@ def _choices(argument: str, arguments: Sequence[str]) -> list[str]:
 
 
 def _split(text: str) -> list[str]:
-    """At each comma that is not escaped, in quotes, in brackets or in a reference."""
+    """Split `text` at each comma that is not escaped, in quotes, in brackets or in a reference."""
     values, depth = [""], 0
     for piece in _PIECE.findall(text):
         if piece == "," and not depth:

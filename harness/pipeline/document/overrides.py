@@ -141,7 +141,7 @@ def _checked(key: str, where: str) -> str:
 
 
 def _value(text: str, where: str) -> Node:
-    """Only brackets and quotes make it YAML, so that a prompt may hold `#` or `: `."""
+    """An override's value. Only brackets and quotes make it YAML, so that a prompt may hold `#` or `: `."""
     if not text:
         return Scalar("", where=where)
     if text[0] not in "[{\"'":

@@ -107,7 +107,7 @@ def _close_quotes(inside: str) -> str:
 
 
 def _trailing_backslashes(text: str) -> str:
-    """These must be doubled before `${` or a quote, which they would otherwise escape."""
+    """The backslashes that end `text`. They must be doubled before `${` or a quote, which they would escape."""
     return text[len(text.rstrip("\\")) :]
 
 

@@ -11,7 +11,7 @@ _NOTABLE_SHARE, _NOTABLE_SECONDS = 0.25, 0.5
 
 
 def advice(stage_folder: Path) -> list[str]:
-    """For the stage's latest start, without its first step. Empty if nothing stands out."""
+    """Advice from the steps since the stage last started, without the first. Empty if nothing stands out."""
     lines = _steady_lines(stage_folder / TIMING)
     total = sum(_seconds(line) for line in lines)
     notable = max(_NOTABLE_SHARE * total, _NOTABLE_SECONDS)
@@ -40,7 +40,7 @@ def _seconds(line: dict[str, Any]) -> float:
 
 
 def _steady_lines(path: Path) -> list[dict[str, Any]]:
-    """Each start begins with a provisional line. One that a crash of the machine has damaged is passed over."""
+    """The lines after the last provisional one, with which each start begins. Damaged lines are passed over."""
     lines: list[dict[str, Any]] = []
     for text in path.read_bytes().splitlines() if path.exists() else ():
         try:

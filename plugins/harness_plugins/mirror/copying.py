@@ -97,7 +97,11 @@ class Copy:
             raise harness.PipelineError(message, key="plugins.mirror.url")
 
     def _set_aside(self, name: str = "") -> str:
-        """A store cannot rename. A stage's record goes first, and last goes what tells whose the rest is."""
+        """Move a stage, or the whole run, to a free name in the store, and return that name's suffix.
+
+        A store cannot rename, so the files are copied and then removed. The records that call them whole go first, and
+        those that say whose they are go last, so that a move that is cut short is taken up again.
+        """
         suffix, order = self._store.copy_aside(name), {_STAGE: -2, _MANIFEST: -1, _ID: 1, _RUN: 2}
         self._store.remove(sorted(self._store.names(name), key=lambda each: order.get(each.rpartition("/")[2], 0)))
         return suffix
@@ -181,7 +185,10 @@ class Copy:
         self._store.remove_folder(name)
 
     def _prune(self, stage: Path, newest: int) -> None:
-        """Once the `newest` is there. A run that was restored lacks its earlier milestones, which stay all the same."""
+        """Remove the checkpoints that the run folder no longer has, once the `newest` is in the store.
+
+        Milestones stay, since a run that was restored lacks its earlier ones.
+        """
         for name in {match[0] for each in self._store.names(stage.name) if (match := _CHECKPOINT.match(each))}:
             if _step(name) <= newest and not (self._folder / name).exists():
                 is_milestone = _parse(self._store.read(f"{name}/{_MANIFEST}")).get("milestone")

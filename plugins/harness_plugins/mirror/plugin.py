@@ -53,7 +53,10 @@ class Mirror:
 
     @harness.hookimpl
     def harness_fetch_run(self, folder: Path) -> None:
-        """Without the store it is not known whether the run has begun, and starting it again would waste all of it."""
+        """Restore the run, or else check that the store can be written to.
+
+        A store that cannot be reached is an error: the run may have begun, and starting it again would waste all of it.
+        """
         try:
             if harness.download_run(self.url, folder):
                 log.info("Restored the run from %s.", self.url)
@@ -77,7 +80,7 @@ class Mirror:
         except harness.PipelineError:
             ours.was_refused = True
             raise
-        except Exception as error:  # noqa: BLE001 - as above
+        except Exception as error:  # noqa: BLE001 - each store's library has exceptions of its own
             log.warning("The mirror %s cannot be reached (%s). The run goes on from its folder.", self.url, error)
             ours.is_reachable = False
 

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int) -> None:
-    """Another data module's sizes are checked with its first batch."""
+    """Refuse frames and sizes that do not fit the model. A foreign data module's are checked with its first batch."""
     geometry.check_heads(sp)
     geometry.check_given(module.rollout.given)
     if isinstance(module, VideoDistillation):
@@ -98,7 +98,7 @@ def _warn_of_another_speed(videos: VideoData | None, fps: int) -> None:
 
 
 def _check_captions(stage: harness.Stage, captions: Iterable[tuple[str, str]]) -> None:
-    """In the stages that embed them, which those that read a cache do not."""
+    """Warn of captions that are too long, if this stage embeds them. One that reads a cache does not."""
     if builds(stage.model, WithEncoders) and (stage.action == "predict" or not builds(stage.data, LatentCache)):
         warn_of_cut_captions(stage.model.build().sources, captions)
 

@@ -114,7 +114,7 @@ class _BlankClips:
         self._videos = data.videos if isinstance(data, LatentCache) else data
 
     def replace_loaders(self) -> None:
-        """On the object itself, since the module tells by its class which encoders it needs."""
+        """Replace them on the data module itself, whose class tells the module which encoders it needs."""
         loaders = {name: partial(self._loader, name) for name in _LOADERS}
         vars(self._data).update(loaders, prepare_data=lambda: None, setup=lambda stage: None)
 

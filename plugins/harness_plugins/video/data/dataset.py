@@ -90,7 +90,7 @@ class ClipDataset(Dataset[VideoItem]):
         return item
 
     def as_bytes(self, index: int, first: int = 0) -> VideoItem:
-        """With `video` as uint8, at a quarter of the size, until `from_bytes`. Unless random, it begins at `first`."""
+        """The clip with `video` as uint8, a quarter of the size of floats. Unless random, it begins at `first`."""
         sample, (frames, height, width) = self.samples[index], self.shape(index)
         crop = Crop(height, width)
         if self.random_crop:

@@ -33,7 +33,7 @@ def find_tables(tree: Tree, encoding: str | None, columns: Columns) -> list[str]
 
 
 def _belongs_to_one_video(file: str, stems: set[str]) -> bool:
-    """Such as `a.txt`, `a.json`, `a.mp4.json` and `a.info.json`."""
+    """Whether `file` is a video's sidecar, such as `a.txt`, `a.json`, `a.mp4.json` or `a.info.json`."""
     name = file.lower()
     return name.endswith(".txt") or stem(file) in stems or (name.endswith(".json") and stem(stem(file)) in stems)
 

@@ -49,7 +49,7 @@ def open_image(file: str) -> Image.Image:
 
 
 def has_several_frames(file: str) -> bool:
-    """Of an image that can be opened. `open_image` takes the first."""
+    """Whether an image, which must be readable, is animated. `open_image` takes its first frame."""
     with Image.open(file) as stored:
         # Phones put a preview or a depth map into a JPEG as further frames, which no viewer shows.
         return getattr(stored, "is_animated", False) and stored.format != "MPO"

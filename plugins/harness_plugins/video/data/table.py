@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 def read_table(path: Path, reader: TextReader, columns: Columns, *, captions: bool = True) -> list[Row]:
-    """Without `captions`, the table need only list paths."""
+    """The rows of a table in any of the formats. Without `captions`, it need only list paths."""
     text = reader.read(path)
     if path.suffix.lower() == ".txt" and path.stem.lower() in ("video", "videos"):
         rows = _paired_lines(path, text, reader, captions)

@@ -76,7 +76,7 @@ def probe(file: str) -> Timeline:
 
 
 def _first_picture(file: str) -> tuple[float, float]:
-    """Its moment and its aspect ratio. It goes the whole way to RGB, so that the scan meets what training would."""
+    """The first frame's moment and aspect ratio. It is converted to RGB, so that the scan meets what training would."""
     with open_video(file) as (container, stream):
         first = next(deinterlaced(shown_frames(container, stream)), None)
         if first is None:

@@ -72,7 +72,7 @@ class Request(LightningDataModule):
         self.height, self.width, self.shot_frames, self.usual_size = height, width, shot_frames, usual_size
 
     def settings(self, module: RollsOut) -> Rollout:
-        """The module's own, with as many given frames as this request starts from."""
+        """The module's rollout settings, with as many given frames as this request starts from."""
         settings = module.rollout
         if settings.given != int(self.image is not None or self.clip is not None):
             message = "--image and --clip set this; for the number of a clip's frames, use `data.clip_frames`"
@@ -120,7 +120,7 @@ class Request(LightningDataModule):
         return height, width
 
     def _aspect(self) -> float | None:
-        """That of the image or the clip."""
+        """The aspect ratio of the image or the clip, if there is one."""
         start = self.clip or self.image
         if start is None:
             return None
@@ -151,7 +151,7 @@ def _timeline(file: Path) -> Timeline:
 
 
 def _last_frames(clip: Path, settings: Rollout, crop: Crop) -> Tensor:
-    """At the rate of the video to be made, so that they play at their own speed."""
+    """The clip's last frames, taken at the rate of the video to be made, so that they play at their own speed."""
     with _reading():
         timeline = probe(str(clip))
         length = timeline.length(settings.fps)

@@ -48,7 +48,7 @@ class GivenFrames:
         return InChannels(given[:, :, : latents.shape[2]], cached.get("image"), geometry.time_stride)
 
     def for_sampling(self, given: Tensor | None, frames: int) -> Condition:
-        """For a clip of `frames` frames that starts with the pixels `given` [B, 3, T, H, W]."""
+        """The condition of a clip of `frames` frames that starts with the pixels `given` [B, 3, T, H, W]."""
         if given is None:
             return Condition()
         if self._in_channels:

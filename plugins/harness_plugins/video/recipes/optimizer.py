@@ -24,7 +24,7 @@ class AdamW:
     def configure(
         self, module: LightningModule, parameters: Iterable[torch.nn.Parameter] | None = None
     ) -> OptimizerLRSchedulerConfig:
-        """For the trainable ones of `parameters`, which by default are all of the module's."""
+        """AdamW and its schedule for the trainable ones of `parameters`, which by default are all of the module's."""
         trained = [each for each in (module.parameters() if parameters is None else parameters) if each.requires_grad]
         # Under 16-mixed, Lightning cannot clip the gradients of a fused optimizer.
         fused = module.trainer.precision != "16-mixed"

@@ -48,7 +48,7 @@ class ClipRollout(Rollout):
             raise harness.PipelineError(message, key="model.rollout.low_noise_guidance")
 
     def clip_length(self, geometry: Geometry) -> int:
-        """In frames, which fill whole latent frames."""
+        """The frames of one clip, rounded up to fill whole latent frames."""
         frames = min(self.frames, self.clip_frames or self.frames)
         return 1 + (geometry.latent_frames(frames) - 1) * geometry.time_stride
 
