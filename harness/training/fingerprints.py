@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.compat.views import as_bytes
 from harness.training import tensors
 
 _COLUMNS = 1021
@@ -20,8 +21,8 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False for lazy, meta and quantized tensors, whose bytes cannot simply be read."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized:
+    """False for lazy, meta, nested and quantized tensors, whose bytes cannot simply be read."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return False
     return type(tensors.local(tensor.detach())) is Tensor
 
@@ -31,7 +32,7 @@ def fingerprints(named: Mapping[str, Tensor]) -> dict[str, int]:
     sums = {}
     for name, tensor in named.items():
         if has_values(tensor):
-            data = dense(tensor).contiguous().view(-1).view(torch.uint8)
+            data = as_bytes(dense(tensor))
             aligned = len(data) % 4 == 0 and data.storage_offset() % 4 == 0 and len(data)
             words = data.view(torch.int32) if aligned else data
             sums[name] = _checksum(words)

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from harness.compat.views import as_bytes
 from harness.errors import PipelineError
 from harness.training.tensors import in_batches
 
@@ -81,10 +82,7 @@ def give_usual_mode(folder: Path) -> None:
 
 def _append(file: BinaryIO, keys: Sequence[str], tensors: Mapping[str, Tensor]) -> None:
     for key in keys:
-        if tensors[key].numel():
-            flat = tensors[key].detach().cpu().contiguous().flatten()
-            # Torch calls a single element contiguous whatever its stride, but then refuses to view its bytes.
-            file.write(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+        file.write(as_bytes(tensors[key].cpu()).numpy().data)
 
 
 def _header(layout: Mapping[str, Tensor]) -> dict[str, Any]:
