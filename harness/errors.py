@@ -1,7 +1,7 @@
 """Mistakes in a pipeline or its inputs, where they were made, and failures that need no stack."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
@@ -110,6 +110,12 @@ def near_match(word: str, choices: Iterable[str], cutoff: float = 0.65) -> str |
 def near_match_hint(word: str, choices: Iterable[str]) -> str:
     match = near_match(word, choices)
     return f" (did you mean {match!r}?)" if match else ""
+
+
+def first_few(items: Sequence[str], most: int) -> str:
+    """Up to `most` of `items` and how many more there are, for a message."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 
 from harness.commands.doctor import Diagnosis, Finding
+from harness.errors import first_few
 
 _INDENT = " " * 24
 _MOST_NODES = 4
@@ -40,5 +41,4 @@ def _without_repeats(findings: list[Finding]) -> list[Finding]:
 def _where(finding: Finding) -> str:
     if not finding.nodes:
         return ""
-    more = f" and {len(finding.nodes) - _MOST_NODES} more" if finding.nodes[_MOST_NODES:] else ""
-    return f"node {', '.join(finding.nodes[:_MOST_NODES])}{more}: "
+    return f"node {first_few(finding.nodes, _MOST_NODES)}: "

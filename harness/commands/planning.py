@@ -1,8 +1,7 @@
 """Checking each stage against its layout, before any rank starts."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -26,6 +25,8 @@ from harness.training.lightning.quiet import quietly
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
+locating = Pipeline.locating
+
 _PARSED_BY_LIGHTNING = ("max_time", "profiler", "val_check_interval")
 
 
@@ -80,14 +81,6 @@ def plan(pipeline: Pipeline, new_layout: Callable[[], Layout] | None = None) -> 
     if problems:
         raise PipelineError(dict.fromkeys(problems))
     return plans
-
-
-@contextmanager
-def locating(pipeline: Pipeline, stage: Stage | None = None) -> Iterator[None]:
-    try:
-        yield
-    except PipelineError as error:
-        raise pipeline.locate(error, stage).with_traceback(error.__traceback__) from None
 
 
 def _check_trainer(stage: Stage, layout: Layout) -> None:

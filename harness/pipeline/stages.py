@@ -1,6 +1,7 @@
 """A pipeline once it is merged, resolved and checked. Everything here pickles, to be handed to the ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -122,6 +123,14 @@ class Pipeline:
         """`error` with each problem pointing to the file and line that set its key (or the nearest key above it)."""
         origins = {**self.origins, **stage.origins} if stage else self.origins
         return PipelineError(located(problem, origins) for problem in error.problems)
+
+    @contextmanager
+    def locating(self, stage: Stage | None = None) -> Iterator[None]:
+        """Apply `locate` to a `PipelineError` that leaves the block."""
+        try:
+            yield
+        except PipelineError as error:
+            raise self.locate(error, stage).with_traceback(error.__traceback__) from None
 
 
 def located(problem: Problem, origins: Mapping[str, str]) -> Problem:

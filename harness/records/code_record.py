@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pydantic
 
-from harness.errors import one_line
+from harness.errors import first_few, one_line
 from harness.pipeline import Stage
 from harness.records import git, modules
 from harness.records.modules import Module
@@ -67,9 +67,8 @@ class Code:
         files = sorted({_shown(new.file) for old, new in pairs if new and new.sha256 != old.sha256})
         if not files:
             return None
-        more = f" and {len(files) - _SHOWN_FILES} more" if files[_SHOWN_FILES:] else ""
         commit = f" (it ran at commit {last.git.commit[:10]})" if last.git else ""
-        return f"{', '.join(files[:_SHOWN_FILES])}{more}{commit}"
+        return f"{first_few(files, _SHOWN_FILES)}{commit}"
 
     @contextmanager
     def recording(self, stage_folder: Path) -> Iterator[None]:

@@ -17,12 +17,12 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from harness.compat.system import environment
-from harness.errors import PipelineError
+from harness.errors import PipelineError, first_few
 from harness.layout import Place
 from harness.pipeline import GuardSettings, Pipeline
 from harness.records import ownership
 from harness.records.downloads import download_weights
-from harness.records.keepers import Keepers
+from harness.records.mirrors import Mirrors
 from harness.records.ownership import LOCK, LOGS, PIPELINE, RUN_RECORD, STARTERS, VERSIONS
 from harness.records.packages import versions
 from harness.training import files
@@ -46,10 +46,10 @@ def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None
     for name in (PIPELINE, RUN_RECORD, VERSIONS):
         if not ours and os.path.exists(folder / name):  # noqa: PTH110 (`Path.exists` raises for a name too long)
             raise PipelineError(f"{folder} holds a {name} but is no run folder; choose another", key="output_dir")
-    keepers = Keepers(pipeline)
+    mirrors = Mirrors(pipeline)
     with _lock(folder):
         if not ours:
-            keepers.fetch(folder)
+            mirrors.fetch(folder)
             ours = holds_a_run(folder)
         record = folder / STARTERS
         earlier = set(record.read_text(errors="replace").splitlines()) if record.exists() else None
@@ -61,8 +61,7 @@ def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None
             aside, left = ownership.set_run_aside(folder, pipeline)
             log.info("The old run is now %s.", aside)
             if left:
-                more = f" and {len(left) - 5} more" if left[5:] else ""
-                log.info("What it did not write stays in %s: %s%s.", folder, ", ".join(left[:5]), more)
+                log.info("What it did not write stays in %s: %s.", folder, first_few(left, 5))
         starters = {*agents, *slurm_job, *(earlier if earlier and restarted else ())}
         files.write_text(record, "".join(f"{each}\n" for each in sorted(starters)))
         try:
@@ -72,10 +71,10 @@ def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None
                     download_weights(pipeline)
                 yield
         except KeyboardInterrupt:
-            keepers = Keepers(None)  # whoever presses Ctrl-C wants no wait for a store
+            mirrors = Mirrors(None)  # whoever presses Ctrl-C wants no wait for a store
             raise
         finally:
-            keepers.release(folder)
+            mirrors.release(folder)
 
 
 def holds_a_run(folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """What a Trainer refuses, or warns of, before a stage begins."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,8 +18,6 @@ from harness.training.lightning.mesh_strategy import MeshStrategy
 from harness.training.lightning.trainer import StageTrainer
 
 _RECORDED = ("max_steps", "max_epochs", "min_steps", "min_epochs", "accumulate_grad_batches", "precision")
-
-log = logging.getLogger(__name__)
 
 
 def listed(value: Any) -> list[Any]:
@@ -56,9 +53,9 @@ def check_call(trainer: StageTrainer, stage: Stage, layout: Layout, hooks: Hooks
     if len(layout["dp"][0]) > 1 or (saves and stage.action == "fit"):
         refuse_dataloader_iter(trainer.lightning_module)
     check_sharding(layout, trainer.precision, trainer.callbacks)
-    keepers = hooks.implementers("harness_fetch_run")
-    if keepers and not saves and not trainer.is_trial:
-        raise PipelineError("has no effect without a run folder; add `output_dir`", key=f"plugins.{keepers[0]}")
+    mirrors = hooks.implementers("harness_fetch_run")
+    if mirrors and not saves and not trainer.is_trial:
+        raise PipelineError("has no effect without a run folder; add `output_dir`", key=f"plugins.{mirrors[0]}")
     transforms = hooks.implementers("harness_transform_model")
     if isinstance(strategy, MeshStrategy) and strategy.spawns and transforms:
         raise PipelineError(

@@ -71,7 +71,7 @@ class Script:
 
     def __init__(self, pipeline: str | Path | Mapping[str, Any] | None) -> None:
         self.settings = ScriptSettings.read(pipeline, find_plugin)
-        with self._locating():
+        with self.settings.pipeline.locating():
             self._plugins = build_plugins(self.settings.pipeline.stages[0].plugins)
             self.callbacks: Sequence[Callback] = checks.plugins_callbacks(Hooks(self._plugins))
         self._calls: Counter[str] = Counter()
@@ -82,7 +82,7 @@ class Script:
 
     def check_layout(self, devices: int, num_nodes: int) -> None:
         """Refuse groups that do not fit the ranks, before any rank starts."""
-        with self._locating():
+        with self.settings.pipeline.locating():
             lay_out(Layout.uniform(devices, num_nodes), Hooks(self._plugins))
 
     def last_checkpoint(self) -> Path | None:
@@ -104,7 +104,11 @@ class Script:
         output_dir = None if trainer.is_trial else self.settings.output_dir
         unfinished = False
         try:
-            with self._world(trainer, name, output_dir) as world, self._locating(), ExitStack() as held:
+            with (
+                self._world(trainer, name, output_dir) as world,
+                self.settings.pipeline.locating(),
+                ExitStack() as held,
+            ):
                 held.enter_context(to_terminal(quiet=False, speaks=world.rank == 0))
                 if untested := untested_torch():
                     log.warning("%s", untested)
@@ -249,10 +253,3 @@ class Script:
             finally:
                 if world.size == 1:  # among several, the writer may be waiting for a rank that is gone
                     runtime.saves.close()
-
-    @contextmanager
-    def _locating(self) -> Iterator[None]:
-        try:
-            yield
-        except PipelineError as error:
-            raise self.settings.pipeline.locate(error).with_traceback(error.__traceback__) from None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.compat.modules import substituted, writes
-from harness.errors import PipelineError
+from harness.errors import PipelineError, first_few
 from harness.training import empty, initialisers, seeding, tensors
 from harness.training.initialisers import Initialiser
 from harness.training.lost_values import REMEDY, Writers, refuse_attributes_on_meta, refuse_other_values
@@ -40,9 +40,8 @@ def initialise(module: nn.Module, wanted: Mapping[str, Tensor], constructed: Map
     frozen = [name for name, each in wanted.items() if isinstance(each, nn.Parameter) and not each.requires_grad]
     if frozen:
         log.warning(
-            "No source holds the frozen %s%s, so fresh values were drawn. For pretrained ones, use `weights_from`.",
-            frozen[0],
-            f" and {len(frozen) - 1} more" if len(frozen) > 1 else "",
+            "No source holds the frozen %s, so fresh values were drawn. For pretrained ones, use `weights_from`.",
+            first_few(frozen, 1),
         )
 
 

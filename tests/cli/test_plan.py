@@ -54,7 +54,7 @@ def test_json_has_every_group_in_full():
 @pytest.mark.parametrize(("override", "group"), [("plugins.mesh.sp=16", "sp"), ("plugins.distvae.size=16", "vae")])
 def test_groups_that_cross_nodes_get_a_warning(override, group):
     output = harness_cli("plan", "minimal", *LARGE, override).output
-    assert output.count("warning:") == 1
+    assert output.count("warning:") == output.count("span nodes") == 1
     assert f"warning: {group} groups span nodes" in output
 
 

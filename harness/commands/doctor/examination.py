@@ -101,9 +101,8 @@ def _check_nodes(own: list[Finding], run_folder: Path, rendezvous: Rendezvous, h
 def _check_ranks(pipeline: Pipeline, rendezvous: Rendezvous) -> list[Finding]:
     cluster, logs = rendezvous.cluster, Path(tempfile.mkdtemp(prefix="harness-doctor-"))
     gpus = clusters.gpus(pipeline, cluster)
-    job = Job(
-        network.check_network, rendezvous.address, rendezvous.places, _GUARD, logs, cluster.on_loopback, gpus, True
-    )
+    address, places = rendezvous.address, rendezvous.places
+    job = Job(network.check_network, address, places, _GUARD, logs, cluster.on_loopback, gpus, quiet=True)
     outcome = Supervisor(job, rendezvous).run()
     if outcome.status:  # the logs stay, since the report points to them
         remedy = (

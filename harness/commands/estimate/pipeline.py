@@ -52,14 +52,14 @@ def estimate(
     if only is not None and only not in plans:
         raise PipelineError(f"--stage {only} names no stage; use one of {', '.join(plans)}")
 
-    def spelled(name: str, change: Change) -> Change:
+    def as_overrides(name: str, change: Change) -> Change:
         """The overrides as a user would type them: for the stage `name` alone, but for the nodes, which all share."""
         prefix = f"stages.{name}." if "stages" in pipeline.given else ""
         return tuple(each if each.startswith("trainer.num_nodes=") else prefix + each for each in change)
 
     def attempt(name: str, change: Change) -> int | None:
         try:
-            changed = planning.read(source, [*overrides, *spelled(name, change)])
+            changed = planning.read(source, [*overrides, *as_overrides(name, change)])
             (plan,) = (each for each in planning.plan(changed) if each.stage.name == name)
             figures = run_apart(_request(changed, plan, steps))
         except PipelineError:  # these settings do not go together
@@ -68,7 +68,7 @@ def estimate(
 
     stages = {}
     for name in [only] if only else plans:
-        with planning.locating(pipeline, plans[name].stage):
+        with pipeline.locating(plans[name].stage):
             figures = _figures(_request(pipeline, plans[name], steps))
         stages[name] = stage = StageEstimate(plans[name].stage.action, figures)
         if gpu_memory is None:
@@ -80,7 +80,7 @@ def estimate(
         stage.fits = needed <= room
         if not stage.fits:
             found = find_remedies(plans[name], needed, room, partial(attempt, name))
-            stage.remedies = [replace(each, overrides=spelled(name, each.overrides)) for each in found]
+            stage.remedies = [replace(each, overrides=as_overrides(name, each.overrides)) for each in found]
     world_size = next(iter(plans.values())).layout.world_size
     return Estimate(pipeline.name, world_size, _on_gpu(pipeline), gpu_memory, stages)
 

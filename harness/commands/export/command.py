@@ -56,7 +56,7 @@ def export(
     loaded = reader.read(path, pick)
     out, stage_folder = out.absolute(), run_folder.absolute() / stage.name
     _refuse_missing_transforms(stage, stage_folder)
-    with planning.locating(pipeline, stage), announce(run_folder), contextlib.chdir(started_in):
+    with pipeline.locating(stage), announce(run_folder), contextlib.chdir(started_in):
         model = build_model(stage)
         if as_ckpt:
             formats.warn_if_on_meta(model)

@@ -12,13 +12,13 @@ from harness.commands.run import job
 from harness.commands.run.summary import shorten
 from harness.commands.status import Run, read_run
 from harness.commands.sweep import grid
-from harness.errors import PipelineError, Problem, ProblemList
+from harness.errors import PipelineError, Problem, ProblemList, first_few
 from harness.launch import cluster as clusters
 from harness.launch.output import to_terminal
 from harness.launch.supervisor import Outcome
 from harness.pipeline import Pipeline
 from harness.pipeline.document.quoting import escaped
-from harness.records import keepers
+from harness.records.mirrors import mirrors_of
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,7 @@ def _check_all(source: str, points: Sequence[grid.Point], fresh: bool) -> list[_
                 problems.setdefault(problem, []).append(point.name)
     report = ProblemList()
     for problem, names in problems.items():
-        more = f" and {len(names) - 1} more" if names[1:] else ""
-        which = "" if len(names) == len(points) else f" (at the point {names[0]}{more})"
+        which = "" if len(names) == len(points) else f" (at the point {first_few(names, 1)})"
         report.add(replace(problem, message=problem.message + which))
     report.raise_any()
     _refuse_one_mirror([each.pipeline for each in checked])
@@ -89,7 +88,7 @@ def _refuse_one_mirror(pipelines: Sequence[Pipeline]) -> None:
     """A point would restore the run of the one before it, and take that for its own."""
     seen: list[object] = []
     for pipeline in pipelines:
-        found = [(stage, *each) for stage in pipeline.stages for each in keepers.of(stage).items()]
+        found = [(stage, *each) for stage in pipeline.stages for each in mirrors_of(stage).items()]
         for stage, name, plugin in found:
             if plugin in seen:
                 message = "would keep several points in one place; end its URL in ${output_dir}"
@@ -101,7 +100,7 @@ def _check(source: str, point: grid.Point, fresh: bool) -> _Checked:
     folder = planning.read(source, point.overrides).output_dir / point.name
     read = partial(planning.read, source, [*point.overrides, f"output_dir={escaped(str(folder))}"])
     pipeline = read()
-    with planning.locating(pipeline):
+    with pipeline.locating():
         # Launchers that moved from point to point each by itself could meet at the rendezvous of different points.
         if pipeline.num_nodes > 1 or clusters.allocated_nodes():
             raise PipelineError(

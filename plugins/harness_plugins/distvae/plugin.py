@@ -60,8 +60,6 @@ class DistVAE:
         ]
         if len(lines) > GROUPS_SHOWN:
             lines[2:-1] = [f"... {len(lines) - 3} more groups ..."]
-        if spanning := sum(len({layout.places[rank].node for rank in ranks}) > 1 for ranks in groups):
-            lines.append(f"VAE groups that span nodes: {spanning}. Each of their convolutions waits for the network")
         return lines
 
     @harness.hookimpl

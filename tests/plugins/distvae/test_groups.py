@@ -53,12 +53,11 @@ def test_the_plan_maps_group_ranks_to_global_ranks():
 
 
 @pytest.mark.parametrize("size", [2, 8, 16, 1024])
-def test_the_plan_stays_short_and_warns_of_groups_across_nodes(size):
+def test_the_plan_stays_short(size):
     lines = plan(8, 128, size=size)
     assert len(lines) <= 5
     assert max(map(len, lines)) < 120
     assert any(line.endswith("1023") for line in lines)
-    assert ("span nodes" in lines[-1]) == (size > 8)
 
 
 def test_a_group_of_one_keeps_its_vae():

@@ -117,7 +117,7 @@ class LatentCache(LightningDataModule):
         assert self.trainer is not None
         module = self.trainer.lightning_module
         if not isinstance(module, WithEncoders):
-            raise harness.PipelineError("a LatentCache serves a VideoDiffusion or a LatentEncoder", key="model")
+            raise harness.PipelineError("a LatentCache serves only a video recipe or a LatentEncoder", key="model")
         centred, anywhere = self.videos.dataset(split), self.videos.dataset(split, random_crop=True)
         each = max(1, math.ceil(self.min_clips / len(centred))) if split == "train" else 1
         prompts = ("", *self.prompts) if split == "eval" else ("",)

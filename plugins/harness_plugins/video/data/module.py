@@ -205,8 +205,7 @@ class VideoData(LightningDataModule):
         self, dataset: ClipDataset, firsts: Callable[[int], Sequence[int]], purpose: str, remedy: str
     ) -> None:
         """Warn of the shots that no clip shows, if the sample at each index is cut at the frames `firsts(index)`."""
-        is_first = self.trainer is None or self.trainer.is_global_zero
-        if is_first and (warning := missed_shots(dataset, firsts, purpose, remedy)):
+        if self._is_first_rank and (warning := missed_shots(dataset, firsts, purpose, remedy)):
             self._say(logging.WARNING, warning)
 
     def digests(self, samples: Iterable[Sample]) -> dict[Path, str]:
@@ -244,9 +243,13 @@ class VideoData(LightningDataModule):
         except RuntimeError:  # A plain Lightning Trainer has none.
             return None
 
+    @property
+    def _is_first_rank(self) -> bool:
+        return self.trainer is None or self.trainer.is_global_zero
+
     def _say(self, level: int, message: str) -> None:
         """Log on the first rank, and only once for all the stages of a run that read this folder."""
-        if self.trainer is not None and not self.trainer.is_global_zero:
+        if not self._is_first_rank:
             return
         if (context := self._context()) is not None:
             occasion = (context.folder.parent, self.root, message)
