@@ -240,6 +240,8 @@ def _leave() -> None:
 
 
 def _judge(hook: str) -> Callable[[], Any]:
+    """A hook method that returns the only answer that was held back, and raises if there are several."""
+
     def only_answer() -> Any:
         answers = _call().answers
         if len(answers) > 1:
@@ -255,6 +257,7 @@ def _judge(hook: str) -> Callable[[], Any]:
 
 @contextmanager
 def _blaming(plugin: str, hook: str = "its constructor") -> Iterator[None]:
+    """Name `plugin` in any exception that leaves the block."""
     try:
         yield
     except PipelineError as error:
@@ -309,7 +312,7 @@ def lay_out(layout: Layout, hooks: Hooks) -> Layout:
 
 
 def _check_fit(layout: Layout) -> None:
-    """Groups that do not fit together are the fault of the first plugin after which they do not."""
+    """Raise if the groups so far do not fit together. It runs after each plugin, to blame the right one."""
     complete(copy.deepcopy(layout))
 
 

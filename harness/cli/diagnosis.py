@@ -30,7 +30,7 @@ def as_json(diagnosis: Diagnosis) -> str:
 
 
 def _without_repeats(findings: list[Finding]) -> list[Finding]:
-    """Each check's findings together, with one that is fine standing for those of all other nodes."""
+    """Group the findings by check, and keep only the first of each check's that are `ok`."""
     shown = []
     for check in dict.fromkeys(finding.check for finding in findings):
         own = [finding for finding in findings if finding.check == check]

@@ -31,7 +31,7 @@ def as_json(estimate: Estimate) -> str:
 
 
 def problems(estimate: Estimate, *, all_of_them: bool) -> str:
-    """For the standard error: the tracebacks and, where the text does not show them, the other problems too."""
+    """The text for the standard error: the problems of stages that crashed or, with `all_of_them`, of any stage."""
     return "\n".join(
         f"{stage.figures.crash or ''}\nstage {name}: {stage.figures.problem}".lstrip()
         for name, stage in estimate.stages.items()

@@ -79,7 +79,10 @@ def _progress(runs: Sequence[Run]) -> Columns:
 
 
 def _metrics(runs: Sequence[Run]) -> Columns:
-    """Those that most runs have come first, and among these the later stages' and the ones of evaluation."""
+    """A column for each metric.
+
+    Those that most runs have come first, and among these the later stages' and the ones of evaluation.
+    """
     found = [
         {(stage.name, name): value for stage in reversed(run.stages) for name, value in stage.metrics.items()}
         for run in runs
@@ -101,7 +104,7 @@ def _settings(runs: Sequence[Run]) -> Columns:
 
 
 def _told_apart(cells: list[str]) -> list[str]:
-    """Long values, such as paths, are cut to the part in which they begin to differ."""
+    """Cut long values, such as paths, down to the part in which they begin to differ."""
     values = [cell for cell in cells if len(cell) > _WIDEST_VALUE]
     if not values:
         return cells
@@ -116,7 +119,7 @@ def _told_apart(cells: list[str]) -> list[str]:
 
 
 def _reports(runs: Sequence[Run]) -> list[str]:
-    """Runs that have failed alike share one report."""
+    """The failure reports. Runs that have failed alike share one."""
     by_report: dict[str, list[Run]] = {}
     for run in runs:
         if run.report:

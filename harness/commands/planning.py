@@ -62,12 +62,15 @@ def read(
 
 
 def is_trial(pipeline: Pipeline) -> bool:
-    """A `fast_dev_run` starts anew in a folder of its own, so that no real run continues from it."""
+    """Whether it is a `fast_dev_run`, which gets a folder of its own so that no real run continues from it."""
     return any(stage.trainer.get("fast_dev_run") for stage in pipeline.stages)
 
 
 def plan(pipeline: Pipeline, new_layout: Callable[[], Layout] | None = None) -> list[Plan]:
-    """Raises the mistakes of all stages at once. Without `new_layout`, hosts are placeholders."""
+    """Lay out and check each stage, and raise the mistakes of all of them at once.
+
+    Without `new_layout`, hosts are placeholders.
+    """
     plans, problems = [], list[Problem]()
     for stage in pipeline.stages:
         problems += pipeline.locate(PipelineError(foresight.problems(pipeline, stage)), stage).problems

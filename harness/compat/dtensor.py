@@ -22,6 +22,7 @@ _meshes: set[DeviceMesh] = set()
 
 
 def correct(shards: Iterable[Tensor]) -> None:
+    """Patch `DTensor` for the rest of the process, and note the meshes of `shards` as those of weights."""
     _meshes.update(each.device_mesh for each in shards if isinstance(each, DTensor))
     DTensor.data = property(Tensor.data.__get__, _assign)  # type: ignore[assignment, attr-defined]
     for name in _READING:
@@ -39,14 +40,14 @@ def _own_part(tensor: DTensor, whole: Tensor) -> Tensor:
 
 
 def _assign(self: DTensor, value: Any) -> None:
-    """torch ignores `parameter.data = value`, which is how many teachers follow their students."""
+    """Set `.data`. torch ignores `parameter.data = value`, which is how many teachers follow their students."""
     if value.shape != self.shape or value.dtype != self.dtype:
         raise RuntimeError("the `.data` of a sharded parameter cannot change its shape or dtype; use `fsdp: 1`")
     self._local_tensor = _own_part(self, value)
 
 
 def _of_the_whole(method: str) -> Callable[[Any], Any]:
-    """torch answers `gradient.norm().item()` with the norm of this rank's shard."""
+    """A `method` that reads the whole tensor. torch's `gradient.norm().item()` is the norm of one shard."""
     return lambda tensor: getattr(_whole(tensor), method)()
 
 
@@ -60,7 +61,10 @@ def _may_be_written(tensor: DTensor) -> bool:
 
 
 def _changing_the_whole(method: Callable[..., Any]) -> Callable[..., Any]:
-    """torch would assign rows to a gathered copy, and draw the same values for every shard."""
+    """Wrap `method` so that it changes the whole tensor, of which each rank then keeps its part.
+
+    torch would assign rows to a gathered copy, and draw the same values for every shard.
+    """
 
     @wraps(method)
     def call(self: DTensor, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +79,10 @@ def _changing_the_whole(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _slicing_the_whole(method: Callable[..., Any]) -> Callable[..., Any]:
-    """torch would give a gathered copy, so that `weight.data[0].zero_()` changed nothing."""
+    """Wrap `method` so that its slices write through to the shards.
+
+    torch would give a gathered copy, so that `weight.data[0].zero_()` changed nothing.
+    """
 
     @wraps(method)
     def call(self: DTensor, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,10 @@ from torch import Tensor
 
 
 def norm(gradients: list[Tensor]) -> Tensor:
-    """The sum of their norms. `get_total_norm` would spend more on sorting and moving them than on small gradients."""
+    """The sum of the gradients' norms.
+
+    `get_total_norm` would spend more time on sorting and moving small gradients than on the norms.
+    """
     if not gradients:
         return torch.zeros((), device="cpu")
     norms = torch._foreach_norm(gradients)

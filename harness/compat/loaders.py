@@ -52,7 +52,10 @@ def iterates_as_usual(loader: object) -> bool:
 
 
 def streams_as_usual(loader: object) -> bool:
-    """Whether it does so over an `IterableDataset`. torch looks for a DataPipe by its class, so none is wrapped."""
+    """Whether it `iterates_as_usual` over an `IterableDataset`.
+
+    DataPipes do not count: torch recognises one by its class, so it cannot be wrapped.
+    """
     dataset = getattr(loader, "dataset", None)
     return iterates_as_usual(loader) and isinstance(dataset, IterableDataset) and not isinstance(dataset, IterDataPipe)
 

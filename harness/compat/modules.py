@@ -86,7 +86,7 @@ def count_all_writes_on_meta() -> None:
 
 @contextmanager
 def without_weak_references(module: nn.Module) -> Iterator[None]:
-    """Recurrent layers hold weak references to their weights, and `swap_tensors` refuses a tensor that has any."""
+    """Drop recurrent layers' weak references to their weights for a while, since `swap_tensors` refuses those."""
     recurrent = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
     for each in recurrent:
         each._flat_weight_refs = []

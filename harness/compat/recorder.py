@@ -39,7 +39,7 @@ class Pending(NamedTuple):
 
 
 def enable() -> None:
-    """Call before the first process group is made. The user's own settings win."""
+    """Turn the recorder on, unless the user's settings say otherwise. Call this before any group is made."""
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" not in os.environ:  # the older name of the next one
         os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the default from torch 2.11 on, and 0 before
     # Only with timing does NCCL record when a collective starts, which tells a hung GPU from one that waits for it.
@@ -62,7 +62,7 @@ def dump(*, stacks: bool = False) -> dict[str, Dump]:
 
 
 def _read(function: Callable[[bool, bool, bool], bytes], stacks: bool) -> Dump:
-    """`function` takes: with entries, with their stacks, unfinished entries only."""
+    """Call one of torch's dump functions, whose arguments are: with entries, with stacks, unfinished only."""
     with _reading():
         whole: Dump = pickle.loads(function(True, False, False))
         whole["entries"] = list(whole["entries"])

@@ -74,7 +74,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def stop_openmp_threads() -> None:
-    """Call before a fork, which would otherwise wait for threads that it does not have."""
+    """End OpenMP's threads before a fork, since the child would wait for threads that it does not have."""
     if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)
 

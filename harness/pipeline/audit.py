@@ -15,7 +15,7 @@ from harness.pipeline.staging import SHARED_KEYS, TOP_KEYS, is_dropped
 
 
 def refuse_defaults_list(root: Map) -> None:
-    """A file of Hydra's is only a part of a config, so every other complaint about it would mislead."""
+    """Refuse a file of Hydra's at once. It is only a part of a config, so other complaints would mislead."""
     defaults = root.entries.get("defaults")
     if isinstance(defaults, Seq) and "defaults" not in mentioned(root):
         raise defaults.error(
@@ -26,7 +26,7 @@ def refuse_defaults_list(root: Map) -> None:
 
 
 def keys_of_the_script(root: Map, given: Collection[str], allowed: Collection[str]) -> Iterator[Problem]:
-    """A script builds its own model, data and Trainer, so those sections of its `pipeline` would do nothing."""
+    """Report the sections of a script's `pipeline` that would do nothing, such as `model` and `trainer`."""
     for key in TOP_KEYS:
         if key in given and key not in allowed:
             instead = {
@@ -41,7 +41,7 @@ def keys_of_the_script(root: Map, given: Collection[str], allowed: Collection[st
 def stray_keys(
     root: Map, documents: Sequence[Document], overrides: Sequence[Override], looked_up: Collection[str]
 ) -> Iterator[Problem]:
-    """A top-level key of the user's own is a mistake, unless a reference, a resolver or an alias uses it."""
+    """Report the top-level keys of the user's own that no reference, resolver or alias uses."""
     layers = [*(document.root for document in documents), *(override.value for override in overrides)]
     used = {*looked_up, *(name for layer in layers for name in mentioned(layer))}
     used |= {key for document in documents for key in document.anchored if not near_match(key, TOP_KEYS, 0.8)}
@@ -50,7 +50,7 @@ def stray_keys(
 
 
 def stray_stages(root: Map, documents: Sequence[Document]) -> Iterator[Problem]:
-    """A misspelt name would add a stage, or drop none, where it was meant to change one."""
+    """Report misspelt names of stages, which would add a stage, or drop none, instead of changing one."""
     stages = root.entries.get("stages")
     if not isinstance(stages, Map):
         return

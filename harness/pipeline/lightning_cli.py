@@ -54,7 +54,7 @@ def translated_override(override: Override) -> Override:
 
 
 def _seed(node: Node) -> Node:
-    """`true` draws a seed and `false` sets none. Runs are always repeatable here, so both mean the default."""
+    """Translate `seed_everything`. Runs are always repeatable here, so `true` and `false` both mean the default."""
     drawn = switch_of(node) is not None and as_number(text_of(node) or "") is None
     return Scalar(None, where=node.where) if drawn else node
 

@@ -131,7 +131,7 @@ def _is_start(override: Override) -> bool:
 
 
 def _aimed(override: Override, root: Map) -> Override:
-    """`weights_from=` and `ckpt_path=` belong to one stage, which needs no naming where there is no other."""
+    """Point `weights_from=` or `ckpt_path=` at the pipeline's stage, if it has only one."""
     stages = root.entries.get("stages")
     kept = [name for name, node in stages.entries.items() if not is_dropped(node)] if isinstance(stages, Map) else []
     return replace(override, key=f"stages.{kept[0]}.{override.key}") if len(kept) == 1 else override

@@ -43,7 +43,7 @@ def is_import_path(name: str) -> bool:
 
 
 def _is_plausible(name: str) -> bool:
-    """A plugin that is off is not imported, but a misspelt name would leave the real one on."""
+    """Whether `name` is a plugin's, without importing it. Turning off a misspelt one would leave the real one on."""
     return name in DEFAULT_PLUGINS or is_import_path(name) or name in metadata.entry_points(group=ENTRY_POINTS).names
 
 

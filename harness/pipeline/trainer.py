@@ -97,7 +97,7 @@ def trainer_arguments(node: Node | None, converter: Converter) -> dict[str, Any]
 
 
 def _check_class(node: Node) -> None:
-    """Hydra's users name the Trainer's class. Each stage builds `harness.Trainer`, so no other may be asked for."""
+    """Accept a `trainer._target_`, as Hydra's users write one, only if it is Lightning's Trainer or ours."""
     key, lightning = "trainer._target_", import_module("lightning.pytorch")
     cls = named_class(node, [lightning.Trainer], key)
     check_class(cls, [lightning.Trainer], node, key)
@@ -124,7 +124,7 @@ def _named_targets(section: Map, name: str, converter: Converter, report: Proble
 
 
 def _is_default(node: Node, parameter: Parameter) -> bool:
-    """Null asks for the default, unless it has a meaning of its own, as in `check_val_every_n_epoch`."""
+    """Whether `node` asks for the default. Null does, unless it has a meaning, as in `check_val_every_n_epoch`."""
     if parameter.default is None:
         return is_null(node)
     return is_unset(node) and NoneType not in alternatives(parameter.annotation)
@@ -151,7 +151,7 @@ def devices(node: Node | None, converter: Converter) -> int | tuple[int, ...] | 
 
 
 def refuse_absurd_size(devices: object, num_nodes: object) -> None:
-    """Before anything is made for each rank, which for a slip such as `num_nodes: 1e9` would take all memory."""
+    """Refuse a slip such as `num_nodes: 1e9`, before making something for each rank takes all memory."""
     count = len(devices) if isinstance(devices, tuple | list) else as_int(str(devices))
     on_a_node = max(count or 1, 1)
     nodes = num_nodes if isinstance(num_nodes, int) else 1

@@ -25,10 +25,10 @@ HEARTBEAT = 15.0
 
 
 class JobRecord:
-    """Every launcher of a job and every rank of a script has one, but it writes only where it is `kept`.
+    """The record of one job. Every launcher and every rank of a script has one, but only one is `kept`.
 
-    Until `begin`, the record of the job before stays as it is: a command that is refused does not make a finished run
-    a failed one.
+    The others write nothing. Until `begin`, the record of the job before stays as it is: a command that is refused does
+    not make a finished run a failed one.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -52,13 +52,13 @@ class JobRecord:
             self._heartbeat = None
 
     def stages_up_to(self, name: str) -> list[str]:
-        """A script's stages are known only call by call. One that is called again is followed by none as yet."""
+        """The stages to record as a script begins `name`: those recorded before it, and then that one."""
         earlier = self._content.get("stages")
         names = [*(earlier if isinstance(earlier, list) else ()), name]
         return names[: names.index(name) + 1]
 
     def begin(self, stages: Sequence[str], devices: int, num_nodes: int) -> None:
-        """The job has passed its checks, and has work to do."""
+        """Record that the job has passed its checks and is running, and start the heartbeat."""
         if self._heartbeat is None:
             return
         (self._folder / REPORT).unlink(missing_ok=True)
@@ -74,7 +74,7 @@ class JobRecord:
                 self._update({"restarts": self._content["restarts"] + 1})
 
     def confirm_finished(self, stages: Sequence[str]) -> None:
-        """The job has found nothing left to do. The one before may have been killed just as it was done."""
+        """Record the run as finished if nothing is left to do. The last job may have been killed before it could."""
         finished = {"state": "finished", "status": 0, "stages": list(stages)}
         if self._heartbeat is not None:
             (self._folder / REPORT).unlink(missing_ok=True)

@@ -36,7 +36,10 @@ _STAYING = (LOCK, STARTERS, _LEDGER)
 
 @dataclass
 class _Ledger:
-    """What cannot be told from names: the files of a user's own code and of plugins can have any."""
+    """The `.written.json` of a run folder: which entries are the run's, and which the user's.
+
+    Names cannot tell, since the files that plugins and the user's code write can have any.
+    """
 
     written: set[str] = field(default_factory=set)
     """Entries of the run folder that jobs have made."""
@@ -158,9 +161,10 @@ def _move(path: Path, destination: Path, users: Collection[str]) -> None:
 
 
 def _move_link(link: Path, destination: Path) -> None:
-    """A link that puts a stage, its checkpoints or the logs on another disk stays, and leads to an empty folder.
+    """Set a link to a folder aside.
 
-    Any other link goes with the old run, and what it leads to is not touched. That may be a stage of another run.
+    One that puts a stage, its checkpoints or the logs on another disk stays, and then leads to an empty folder. Any
+    other goes with the old run, and what it leads to is not touched, since that may be a stage of another run.
     """
     if destination.is_symlink():  # an earlier job got this far
         return

@@ -78,7 +78,7 @@ def claim(folder: Path, fresh: bool, agents: Set[str], pipeline: Pipeline | None
 
 
 def holds_a_run(folder: Path) -> bool:
-    """Where `run.json` is missing or damaged, the other files of a run tell."""
+    """Whether `folder` is a run's. Where `run.json` is missing or damaged, the run's other files tell."""
     if not os.path.isdir(folder) or not os.access(folder, os.X_OK):  # noqa: PTH112
         return False
     record = folder / RUN_RECORD

@@ -134,7 +134,10 @@ class StageRecord:
         record.refresh(stage_folder)
 
     def _settle(self, checkpoint: Path) -> list[str]:
-        """A checkpoint that came out as the lost one takes that one's id, so later stages need not run again."""
+        """The id and the digest of the stage's last checkpoint.
+
+        One that came out the same as a lost one takes that one's id, so that later stages need not run again.
+        """
         manifest = Manifest.read(checkpoint)
         digest = hashed([manifest.step, {name: each for name, each in manifest.files.items() if ".distcp" in name}])
         if self.result and self.result[1] == digest and self.result[0] != manifest.id:

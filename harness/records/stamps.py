@@ -30,7 +30,7 @@ def stamp(source: str | Path, run_folder: Path) -> str | None:
 
 
 def first_release_stamp(source: str | Path, run_folder: Path) -> str | None:
-    """The first release knew a file by its size and time."""
+    """The stamp that the first release gave a file: its size and its time."""
     path = run_folder / source
     return f"{path.stat().st_size}-{path.stat().st_mtime_ns}" if path.is_file() else None
 

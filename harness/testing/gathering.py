@@ -60,7 +60,7 @@ def _check_rank(context: Context, entries: Callable[..., Any], steps: int, atol:
 
 
 def _numbers(step: int, rank: int, size: int) -> list[int]:
-    """Each entry of the check has a number, from which all of its fields follow. In step 1, nobody has any."""
+    """The numbers of the entries that `rank` makes in `step`, from which their fields follow. Step 1 has none."""
     first = (step * size + rank) * _MOST
     return list(range(first, first + (0 if step == 1 else (step + rank) % (_MOST + 1))))
 

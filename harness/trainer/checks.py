@@ -42,7 +42,7 @@ def trainer_arguments(trainer: StageTrainer) -> dict[str, Any]:
 
 
 def guard_settings(pipeline: Pipeline, strategy: MeshStrategy) -> GuardSettings:
-    """A `DDPStrategy`'s own timeout counts where the pipeline gives none."""
+    """The pipeline's `guard`, with the timeout of the user's `DDPStrategy` if the pipeline sets none."""
     if strategy.timeout in (None, default_pg_timeout) or "guard.timeout" in pipeline.origins:
         return pipeline.guard
     return replace(pipeline.guard, timeout=strategy.timeout.total_seconds())

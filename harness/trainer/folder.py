@@ -46,7 +46,7 @@ class StageFolder:
         self._held.close()
 
     def seed(self, proposed: int) -> int:
-        """A run that goes on keeps the seed that it began with, though the script may not draw the same again."""
+        """The stage's seed: the recorded one if it goes on from checkpoints, and otherwise `proposed`."""
 
         def decide() -> int:
             keeps = self._seed is None and listed(self.path)
@@ -97,7 +97,7 @@ class StageFolder:
 
 
 def stage_name(action: str, number: int) -> str:
-    """Each call has a name of its own, and with it its own folder and its own random draws."""
+    """The name of a script's `number`th call of `action`, which decides its folder and its random draws."""
     return action if number == 1 else f"{action}-{number}"
 
 

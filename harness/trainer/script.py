@@ -86,7 +86,7 @@ class Script:
             lay_out(Layout.uniform(devices, num_nodes), Hooks(self._plugins))
 
     def last_checkpoint(self) -> Path | None:
-        """The newest in `output_dir`: of this Trainer's last `fit`, or else of an earlier start of the script."""
+        """The newest checkpoint in `output_dir`: of this Trainer's last `fit`, or else of an earlier start."""
         output_dir = self.settings.output_dir
         if output_dir is None:
             return None
@@ -140,7 +140,7 @@ class Script:
                 self.count_call(trainer)
 
     def count_call(self, trainer: StageTrainer) -> None:
-        """A call is over, in this process or in the ranks that it spawned."""
+        """Note that a call is over, whether it ran in this process or in ranks that were spawned for it."""
         if not trainer.is_trial:
             self._calls[trainer.action] += 1
             seeding.advance()

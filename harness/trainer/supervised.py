@@ -47,7 +47,10 @@ _NOISE = (
 
 
 def build_model(stage: Stage) -> LightningModule:
-    """Seeded as LightningCLI seeds it, and alike in every stage, so that frozen random weights come out the same."""
+    """Build the stage's module, and give it the pipeline's `optimizer`.
+
+    It is seeded as LightningCLI seeds it, and alike in every stage, so that frozen random weights come out the same.
+    """
     random.seed(stage.seed)
     np.random.seed(stage.seed & 0xFFFF_FFFF)
     torch.manual_seed(stage.seed)
@@ -145,11 +148,11 @@ class _GivenStage:
         return nullcontext(self.runtime)
 
     def last_checkpoint(self) -> None:
-        """A pipeline names what it starts from."""
+        """There is none to offer, since a pipeline names what each stage starts from."""
 
 
 class _Sentinel(Callback):
-    """First of all callbacks, so that an exception is reported before a hook that handles it can wait for peers."""
+    """Reports an exception to the guard. It is the first callback, since a later one may wait for peers."""
 
     def __init__(self, world: World, folder: Path) -> None:
         self._guard, self._folder = world.guard, folder

@@ -62,7 +62,7 @@ class Attributes:
 
     @contextmanager
     def building_loaders(self) -> Iterator[None]:
-        """A resume builds the loaders again, so the objects that this makes are no loss."""
+        """Do not count the objects that are made within this block as changes: a resume makes them again."""
         before = {path: Same(slot.value) for path, slot in self._slots().items()}
         yield
         slots = self._slots()
@@ -74,7 +74,7 @@ class Attributes:
         self._note_holders()
 
     def note_changes(self, under: str = "") -> dict[str, Slot]:
-        """An attribute that has changed once is saved from then on. Returns all attributes that were looked at."""
+        """Note the attributes that have changed, which are saved from then on. Returns all that were looked at."""
         slots = {path: slot for path, slot in self._slots(under).items() if path not in self._loaded}
         # These are saved even if they have not moved, since another process would start with others.
         self._changed |= {path for path, slot in slots.items() if isinstance(slot.value, GENERATORS)}

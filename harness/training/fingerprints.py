@@ -51,7 +51,7 @@ def read(scalars: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _checksum(words: Tensor) -> Tensor:
-    """A plain sum would miss values that have changed places, so sums of columns are weighted by their place."""
+    """Sum `words` by columns, each with its own weight. A plain sum would miss values that change places."""
     rows = len(words) // _COLUMNS
     columns = words[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0, dtype=torch.int32)
     columns[: len(words) % _COLUMNS] += words[rows * _COLUMNS :]

@@ -125,7 +125,7 @@ def _choose(module: LightningModule, named: Sequence[nn.Module]) -> tuple[set[nn
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """FSDP2 gathers parameters on `forward`, so a container without one stands for its members."""
+    """The children of `module`, with a container's members in its place. FSDP2 gathers only on a `forward`."""
     for child in module.children():
         if type(child).forward is nn.Module.forward:
             yield from _callable_children(child)
@@ -185,7 +185,7 @@ def _shares_a_unit(module: nn.Module) -> bool:
 
 
 def _gather_for_direct_calls(module: nn.Module, name: str) -> None:
-    """Outside of a step, a hook may call any part of a held submodule."""
+    """Have each part of a held submodule gather its weights, since a hook may call one outside of a step."""
     assert isinstance(module, FSDPModule)
     for unit in Unit.adopt(module, name):
         shards = set(unit.shards)

@@ -40,7 +40,7 @@ def find(module: nn.Module, ids: set[int]) -> list[Initialiser]:
 
 
 def _find(module: nn.Module, ids: set[int], outer: list[nn.Module], model: nn.Module | None) -> Iterator[Initialiser]:
-    """`model` is the nearest module whose `_init_weights` is to be applied to its submodules."""
+    """Walk `module` for `find`. `model` is the nearest module whose `_init_weights` applies to submodules."""
     if ids.isdisjoint(map(id, empty.named_tensors(module).values())):
         return
     own = _own_method(module)
@@ -75,7 +75,7 @@ def _mentions(method: Callable[..., object], name: str) -> bool:
 
 
 def _of_adapters(layer: Any, ids: set[int], outer: list[Any]) -> Iterator[Initialiser]:
-    """LoRA's second matrix starts at zero, which the `Linear` that holds it does not know."""
+    """The initialisers of a peft layer's LoRA. Its second matrix starts at zero, unlike a plain `Linear`."""
     configs: dict[str, Any] = next((each.peft_config for each in reversed(outer) if hasattr(each, "peft_config")), {})
     for name, config in configs.items():
         how = getattr(config, "init_lora_weights", None)

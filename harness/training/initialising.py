@@ -75,7 +75,7 @@ def _fill(module: nn.Module, chosen: Mapping[str, Tensor]) -> None:
 
 @contextmanager
 def _standing_in(module: nn.Module, real: Collection[int]) -> Iterator[dict[Tensor, Tensor]]:
-    """Only the tensors whose ids are in `real` get a stand-in with memory."""
+    """Put stand-ins in place of the module's tensors. Only those whose ids are in `real` get memory."""
 
     def stand_in(tensor: Tensor) -> Tensor:
         made = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu" if id(tensor) in real else "meta")

@@ -21,7 +21,7 @@ Writers = list[tuple[Initialiser, int]]
 
 
 def refuse_other_values(module: nn.Module, writers: Mapping[str, Writers], constructed: Mapping[str, int]) -> None:
-    """`constructed` says how often the constructor wrote to each tensor."""
+    """Raise if the `writers` would not repeat a constructor, whose writes to each tensor `constructed` counts."""
     named = empty.named_tensors(module)
     applied, passed_over = list[str](), list[str]()
     for name in (name for name in writers if name in constructed):
@@ -86,7 +86,10 @@ def _is_in_a_stack(module: nn.Module, name: str) -> bool:
 
 
 def refuse_attributes_on_meta(module: nn.Module) -> None:
-    """Some of torch's kernels take a tensor on `meta` beside real ones, and return whatever their memory held."""
+    """Refuse a plain attribute that is still on `meta`.
+
+    Some of torch's kernels take a tensor on `meta` beside real ones, and return whatever their memory held.
+    """
     for path, owner in module.named_modules():
         for name, value in vars(owner).items():
             # A hook may compute the attribute before each call, as that of `weight_norm` does.

@@ -22,7 +22,7 @@ _OF_ITS_OWN, _OF_THE_MEDIAN = 0.25, 0.05
 
 @torch.no_grad()
 def refuse_partial_gradients(unsplit: Mapping[str, nn.Parameter], peers: Group, device: torch.device) -> None:
-    """Call this before the gradients of the `unsplit` parameters are averaged. Collective.
+    """Raise if tensor peers differ in an `unsplit` parameter's gradient. Call it before averaging. Collective.
 
     A plugin whose ranks are meant to have different gradients for a parameter sets `differs_by_tp_rank` on it.
     """

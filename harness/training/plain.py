@@ -86,7 +86,7 @@ def is_timestamp(value: Any) -> bool:
 
 
 def _is_readable(value: Tensor) -> bool:
-    """A view of a parameter that FSDP2 has freed has a shape, but no memory."""
+    """Whether a tensor's values can be read. A view of a parameter that FSDP2 has freed has no memory."""
     if type(value) not in (Tensor, nn.Parameter) and type(tensors.local(value)) is not Tensor:
         return False
     if not has_values(value) or value.layout != torch.strided:
@@ -162,6 +162,7 @@ def _is_on_device(value: Any) -> bool:
 
 
 def _overwrite(current: Any, value: Any) -> bool:
+    """Put the contents of `value` into `current` in place, and return whether that was possible."""
     if type(current) is not type(value):
         return False
     if isinstance(current, Tensor | np.ndarray):
@@ -190,7 +191,7 @@ def _generator_state(generator: Any) -> tuple[str, Any]:
 
 
 def _restored_generator(current: Any, kind: str, state: Any, device: torch.device) -> Any:
-    """There is none yet if the user's code makes it on first use."""
+    """`current` with the saved state, or a new generator if the user's code makes it only on first use."""
     made: Any = current if isinstance(current, GENERATORS) else None
     if kind == "numpy":
         made = made or np.random.Generator(getattr(np.random, state["bit_generator"])())

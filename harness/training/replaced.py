@@ -59,6 +59,6 @@ def current(parameter: Any) -> Any:
 
 
 def update(optimizers: Sequence[Optimizer]) -> None:
-    """An optimizer keys its state by the parameters themselves, so it needs the real ones."""
+    """Give the optimizers the real parameters in place of `Replaced` ones, since they key their state by them."""
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["params"] = [current(each) for each in group["params"]]

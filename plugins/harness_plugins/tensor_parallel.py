@@ -77,9 +77,10 @@ class TensorParallel:
 
 
 def _sum_gradients(layer: nn.Module, size: int) -> None:
-    """Each rank's heads give one term of this layer's gradient, and the core averages whatever is not split.
+    """Have the gradients of a layer that all heads share add up over the ranks.
 
-    So the gradient is scaled up within the layer, which makes a sum of that average, and down again before it.
+    Each rank's heads give one term, but the core averages whatever is not split. So the gradient is scaled up within
+    the layer, which makes a sum of that average, and down again before it.
     """
     layer.register_forward_hook(partial(_scale_output_gradient, size))
     layer.register_forward_pre_hook(partial(_scale_input_gradients, 1 / size), with_kwargs=True)
@@ -118,7 +119,7 @@ def _split(layer: nn.Module, style: str, parallelize: Callable[..., object]) -> 
 
 
 def _as_plain_tensor(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:
-    """torch returns a collective's result in a tensor subclass, which would end up in predictions and checkpoints."""
+    """Unwrap a collective's result, whose tensor subclass would end up in predictions and checkpoints."""
     return output if type(output) is Tensor else output.clone()
 
 

@@ -68,7 +68,7 @@ def _stand_in() -> dict[str, Any]:
 
 
 def _failed_start(error: Exception) -> Finding:
-    """Our messages read `cause; remedy`."""
+    """Turn a start-up error into a finding, by splitting a message of the form `cause; remedy`."""
     message = str(error).replace("within guard.setup_timeout of", "within")
     if "\n" in message or "; " not in message:
         return Finding("start-up", "fatal", message, "start the same command, with the same packages, on every node")

@@ -43,7 +43,7 @@ def _torch() -> Finding:
 
 
 def _packages() -> Iterator[Finding]:
-    """The other packages against the declared ranges, which a later `pip install` of anything may have broken."""
+    """Check the other packages against their declared ranges, which any later `pip install` may have broken."""
     problems = []
     for requirement in map(Requirement, metadata.requires(DISTRIBUTION) or ()):
         optional = requirement.marker is not None

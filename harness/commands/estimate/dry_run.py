@@ -45,7 +45,10 @@ _FRAMES = 12
 
 
 def dry_run(request: Request, folder: Path, finish: Callable[[Figures], NoReturn]) -> NoReturn:
-    """Ends in `finish`, or raises a `PipelineError`. It changes torch for good, so give it a process of its own."""
+    """Run the stage and pass its figures to `finish`, or raise a `PipelineError`.
+
+    This changes torch for good, so give it a process of its own.
+    """
     _set_up_torch(request)
     hollow, meter = Hollow(), None
     hollow.readers.intercept()
@@ -109,7 +112,10 @@ def _build(
 
 
 def _shortened(stage: Stage, phases: Phases) -> Stage:
-    """The limits of training stay, since schedules and buffers are sized by them. The meter stops it."""
+    """The stage without loggers, files or long evaluations.
+
+    The limits of training stay, since schedules and buffers are sized by them. The meter stops it early.
+    """
     trainer = {name: value for name, value in stage.trainer.items() if name not in _DROPPED_SETTINGS}
     trainer |= {"logger": DummyLogger(), "profiler": phases, "enable_progress_bar": False, "num_sanity_val_steps": 0}
     trainer |= {"check_val_every_n_epoch": 1, "val_check_interval": 1.0}

@@ -39,7 +39,7 @@ def imitate_kernels() -> None:
 
 
 def imitate_optimizers(optimizers: Iterable[Optimizer]) -> None:
-    """On a GPU torch's optimizers update all parameters at once by default, which takes a copy of them all."""
+    """Turn on `foreach`, which is torch's default on a GPU and takes a copy of all parameters."""
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         if group.get("foreach", False) is None and not group.get("fused") and not group.get("differentiable"):
             group["foreach"] = True

@@ -65,7 +65,11 @@ class Hollow(fake.DispatchMode):
         return self._compute(func, operator, args, kwargs)
 
     def _one_by_one(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Shapes and shardings take seconds for a list of all parameters, but few of its members differ."""
+        """Run a `foreach` operator on one member of its lists at a time.
+
+        Working out shapes and shardings takes seconds for a list of all parameters, whereas those of single members are
+        mostly cached.
+        """
         results: list[Tensor] = []
         with self:
             for number in range(len(args[0])):
@@ -132,6 +136,7 @@ class Hollow(fake.DispatchMode):
             self.foreign[operator.name] = None
 
     def _needing_values(self, function: Any, operator: fake.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator that needs values on zeros, if `Readers` allows its caller that."""
         if operator.name == "aten::index" and (indices := self._as_positions(args[1])) is not None:
             return self._compute(function, operator, (args[0], indices), kwargs)
         if operator.reads_values:

@@ -60,7 +60,10 @@ class Ledger:
         return len(self._events)
 
     def is_known(self, tensor: Tensor) -> bool:
-        """A storage without a record was filled from outside of torch's operators: from a list, an array or a file."""
+        """Whether `tensor` holds real values.
+
+        A storage without a record does: it was filled outside of torch's operators, from a list, an array or a file.
+        """
         allocation = self._alive.get(id(tensor.untyped_storage()))
         return allocation is None or allocation.known
 
@@ -87,7 +90,7 @@ class Ledger:
         return {kind.value: size for kind, size in sizes.items() if size and counts(kind)}
 
     def follow_resizing(self) -> None:
-        """FSDP2 frees and restores gathered weights by resizing their storages, which is no operator."""
+        """Record `UntypedStorage.resize_` too, which is no operator. FSDP2 frees gathered weights with it."""
         resize, size_of = UntypedStorage.resize_, UntypedStorage.size
 
         def resize_(storage: UntypedStorage, size: int) -> Any:

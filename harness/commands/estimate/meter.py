@@ -149,7 +149,7 @@ class Meter(Callback):
             self._step_began = None
 
     def _step_without_a_batch(self, trainer: Any, module: LightningModule) -> None:
-        """Optimizers make their state in their first step."""
+        """Step the optimizers on zero gradients, since they make their state in their first step."""
         for parameter in module.parameters():
             if parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
@@ -161,7 +161,7 @@ class Meter(Callback):
         return self._ledger.note(tensors.local(tensor.detach()))
 
     def _claim(self, tensor: Tensor, kind: Kind, *, beside: Tensor | None = None) -> Allocation:
-        """What belongs to an offloaded parameter is on the host like it."""
+        """Count `tensor` as `kind`, or as offloaded if the parameter that it is `beside` is."""
         return self._ledger.claim(tensor, Kind.OFFLOADED if beside in self._offloaded else kind)
 
     def _claim_state(self, trainer: Any) -> None:
@@ -204,7 +204,7 @@ class Meter(Callback):
         return figures
 
     def _unchanged(self, module: LightningModule) -> set[str]:
-        """The frozen parameters that a checkpoint leaves out. A teacher is frozen too, but follows its student."""
+        """The frozen parameters that no step has written to, and that a checkpoint therefore leaves out."""
         named = tensors.parameters(module)
         same = {
             name: each for name, each in self._frozen.items() if name in named and self._allocation(named[name]) is each

@@ -86,7 +86,7 @@ def estimate(
 
 
 def _on_gpu(pipeline: Pipeline) -> bool:
-    """The machine that asks may have no GPU, so `auto` is taken to mean one."""
+    """Whether to estimate for a GPU. `auto` counts as one, since the machine that asks may have none."""
     return pipeline.accelerator != "cpu"
 
 

@@ -20,7 +20,7 @@ from harness.errors import PipelineError, Problem
 
 
 def run_apart(request: Request) -> Figures:
-    """Raises the stage's `PipelineError`, if it has one."""
+    """Make the dry run in a new process. Raises the stage's `PipelineError`, if it has one."""
     context: Any = multiprocessing.get_context("fork" if system.LINUX and not cuda.driver_is_started() else "spawn")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="harness-estimate-") as scratch, receiver:

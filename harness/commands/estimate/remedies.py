@@ -42,11 +42,13 @@ def find_remedies(plan: Plan, needed: int, room: float, attempt: Attempt) -> lis
 
 
 def _strongest(chosen: Change, ladder: Sequence[Change], tried: Attempt) -> tuple[Change, int | None]:
+    """The last rung of `ladder` that runs together with `chosen`, and its peak memory."""
     changes = (_joined(chosen, rung) for rung in reversed(ladder))
     return next(((change, size) for change in changes if (size := tried(change)) is not None), (chosen, None))
 
 
 def _mildest(chosen: Change, ladder: Sequence[Change], room: float, tried: Attempt) -> Remedy | None:
+    """The first rung of `ladder` that, together with `chosen`, fits into `room` bytes."""
     strongest, size = _strongest(chosen, ladder, tried)
     if size is None or size > room:
         return None
@@ -65,7 +67,10 @@ def _joined(chosen: Change, rung: Change) -> Change:
 
 
 def _ladders(plan: Plan) -> Iterator[list[Change]]:
-    """For each setting its values, from the mildest on. Those that leave the result as it is come first."""
+    """A ladder for each setting: its values, from the mildest to the strongest.
+
+    The settings that leave the result as it is come first.
+    """
     stage, world = plan.stage, plan.layout.world_size
     fits, mesh = stage.action == "fit", stage.plugins.get("mesh")
 

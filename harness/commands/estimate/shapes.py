@@ -55,7 +55,7 @@ class Outcome:
         return leaves[0] if self.structure is None else fake.unflatten(leaves, self.structure), tensors[len(inputs) :]
 
     def _new(self, leaf: _Shape, number: int) -> Tensor:
-        """A result may be a slice of a later one, whose storage must then have room for both."""
+        """Allocate a result. It may be a slice of a later one, and its storage then has room for both."""
         later = [each for each in self.leaves if isinstance(each, _Shape) and each.shares == number]
         largest = max([leaf, *later], key=lambda each: math.prod(each.size))
         return _view(_allocate(largest), leaf) if largest is not leaf else _allocate(leaf)
@@ -69,7 +69,7 @@ class Shapes:
         self._outcomes: dict[Hashable, Outcome | None] = {}
 
     def outcome(self, key: Hashable, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Outcome | None:
-        """`None` if it depends on values. `key` is the call's `signature`."""
+        """What the call would return, or `None` if that depends on values. `key` is the call's `signature`."""
         key = (function, torch.get_default_dtype(), key)
         try:
             return self._outcomes[key]
@@ -124,7 +124,7 @@ def signature(values: Sequence[Any], tensors: list[Tensor]) -> tuple[Hashable, .
 
 
 def _allocate(shape: _Shape) -> Tensor:
-    """Address space costs no memory until it is written to."""
+    """An empty tensor of any size. Its address space costs no memory until it is written to."""
     try:
         return torch.empty_strided(shape.size, shape.stride, dtype=shape.dtype, device="cpu")
     except RuntimeError:  # Linux refuses a block that is larger than the machine's memory, unless it is asked like this

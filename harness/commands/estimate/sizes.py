@@ -18,7 +18,7 @@ def tensors_in(state: Any) -> list[Tensor]:
 
 
 def total_bytes(found: Iterable[Tensor]) -> int:
-    """A sharded tensor counts whole."""
+    """The bytes of these tensors, each sharded one counted whole."""
     return sum(each.numel() * each.element_size() for each in found)
 
 

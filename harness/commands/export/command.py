@@ -96,7 +96,7 @@ def _check_arguments(run_folder: Path, out: Path, submodule: str | None) -> None
 
 
 def _lone_groups(pipeline: Pipeline, hooks: Hooks) -> dict[str, Group]:
-    """A plugin that changes the model may look at any group of the run, and finds itself alone in it."""
+    """The run's groups with only this process in each, for plugins that change the model and look at them."""
     if not hooks.implementers("harness_transform_model"):
         return {"world": Group([0], 0)}
     layout = lay_out(Layout.uniform(count_devices(pipeline), pipeline.num_nodes), hooks)
@@ -137,7 +137,10 @@ def _export_weights_alone(run_folder: Path, out: Path, name: str | None, pick: s
 
 
 def _refuse_missing_transforms(stage: Stage, stage_folder: Path) -> None:
-    """A plugin that was passed to `harness.run` as an instance is not in the run's pipeline."""
+    """Refuse a stage whose model was changed by a plugin that the run's pipeline does not list.
+
+    That happens to a plugin that was passed to `harness.run` as an instance.
+    """
     record = StageRecord.read(stage_folder)
     if record is None:
         return

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def write_ckpt(weights: Mapping[str, Any], rest: Mapping[str, Any], model: LightningModule | None, out: Path) -> Path:
-    """`rest` has the checkpoint's other entries, such as those of `on_save_checkpoint`.
+    """Write a Lightning checkpoint. `rest` has its other entries, such as those of `on_save_checkpoint`.
 
     Our checkpoints hold no hyperparameters, so those come from `model`, which has just been built.
     """
@@ -64,7 +64,7 @@ def find_submodule(model: nn.Module, name: str) -> nn.Module:
 
 
 def write_submodule(model: nn.Module, submodule: nn.Module, out: Path) -> Path:
-    """transformers, peft and diffusers all have `save_pretrained`, so none of them has to be imported here."""
+    """Write `submodule` with its `save_pretrained`, as transformers, peft and diffusers have it, if it can."""
     save = getattr(submodule, "save_pretrained", None)
     if save is None or out.suffix == tensor_file.SUFFIX:
         return tensor_file.write_state(plain_keys(submodule.state_dict()), out)

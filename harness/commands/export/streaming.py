@@ -15,7 +15,7 @@ from harness.training.tensors import plain_keys
 
 
 def stream(reader: Reader, path: Path, pick: str, out: Path) -> Path | None:
-    """Returns the file, or `None` if there are frozen weights that only building the model can bring back."""
+    """Write the weights and return the file, or `None` if some are frozen and need the model to be built."""
     if pick == "best":  # That is a `.ckpt`, whose tensors are mapped and not read.
         return tensor_file.write_state(reader.read(path, pick).tensors, out)
     state = reading.read_state(path, reader.allow_pickle, needed=("state_dict", "harness"))

@@ -71,7 +71,10 @@ def creating(path: Path) -> Iterator[BinaryIO]:
 
 
 def give_usual_mode(folder: Path) -> None:
-    """The safetensors library writes through a temporary file, which leaves its files readable by their owner alone."""
+    """Give the safetensors files in `folder` the permissions that any new file gets.
+
+    The safetensors library writes through a temporary file, which leaves them readable by their owner alone.
+    """
     for path in list(folder.rglob(f"*{SUFFIX}")):
         # A new file shows what the umask and the folder's default ACL give.
         probe = path.with_name(f"{path.name}.partial")

@@ -53,6 +53,6 @@ def _planned(run: Run) -> list[Any]:
 
 
 def _are_equal(values: list[Any]) -> bool:
-    """Python takes 1 for `True`, and a run does not."""
+    """Whether all `values` are equal and of one type, so that 1 differs from `True`."""
     first = values[0]
     return all(value == first and type(value) is type(first) for value in values)

@@ -103,7 +103,7 @@ def _steps_made(folder: Path, finished: bool, values: dict[str, Any], timing: di
 
 
 def _seconds_left(timing: dict[str, Any], steps_made: int) -> float | None:
-    """A stage that evaluates makes no optimizer steps, and its timing counts batches."""
+    """The time that a stage still needs at its latest pace. In evaluation, the timing's steps are batches."""
     step, total, pace = (field(timing, key, float) for key in ("step", "total_steps", "step_seconds"))
     if step is None or total is None or pace is None:
         return None
@@ -113,7 +113,7 @@ def _seconds_left(timing: dict[str, Any], steps_made: int) -> float | None:
 
 
 def _relative(value: Any, run_folder: str) -> Any:
-    """Paths into the run's own folder differ between any two runs, and say nothing by that."""
+    """`value` with `${output_dir}` for the run's own folder, so that such paths do not make runs differ."""
     if isinstance(value, dict):
         return {key: _relative(item, run_folder) for key, item in value.items()}
     if isinstance(value, list):

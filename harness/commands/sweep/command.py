@@ -67,7 +67,7 @@ def sweep(source: str, arguments: Sequence[str], *, fresh: bool = False, restart
 
 
 def _check_all(source: str, points: Sequence[grid.Point], fresh: bool) -> list[_Checked]:
-    """Raises the mistakes of all points at once, each of them once."""
+    """Read and check every point, and raise their mistakes together, each of them once."""
     checked, problems = [], dict[Problem, list[str]]()
     for point in points:
         try:
@@ -85,7 +85,7 @@ def _check_all(source: str, points: Sequence[grid.Point], fresh: bool) -> list[_
 
 
 def _refuse_one_mirror(pipelines: Sequence[Pipeline]) -> None:
-    """A point would restore the run of the one before it, and take that for its own."""
+    """Refuse points that share a mirror, since each would restore the run of the one before as its own."""
     seen: list[object] = []
     for pipeline in pipelines:
         found = [(stage, *each) for stage in pipeline.stages for each in mirrors_of(stage).items()]

@@ -65,7 +65,10 @@ def check_instance(cls: Callable[..., Any], members: list[Any], node: Node, key:
 
 
 def check_partial(members: list[Any], node: Node, key: str) -> None:
-    """Lightning takes no partials. Other code may: Hydra's users annotate a partial optimizer as `Optimizer`."""
+    """Refuse `_partial_` where one of Lightning's objects is expected.
+
+    Other code may well take a partial: Hydra's users annotate a partial optimizer as `Optimizer`.
+    """
     if any(getattr(kind(member), "__module__", "").startswith("lightning.") for member in members):
         raise node.error(f"expected {expected(members)}, not a function that builds one; remove `_partial_`", key)
 

@@ -174,6 +174,7 @@ class Converter:
         return arguments
 
     def _constrained(self, node: Node, member: Any, key: str, default: Any, members: list[Any]) -> Any:
+        """Convert `node` to one `member` of a union, and apply that member's pydantic constraints."""
         if hints.parses_itself(member):
             value = self.value(node, Any, key)
         else:
@@ -271,6 +272,7 @@ class Converter:
         return mapping
 
     def _group(self, node: Map, cls: type, key: str, default: Any) -> Any:
+        """Build a dataclass or a pydantic model. Keys that are left out keep the values of `default`."""
         declared = signature(cls)
         inherited = {}
         if type(default) is cls:
@@ -304,7 +306,7 @@ def _has_null_choice(members: list[Any]) -> bool:
 
 
 def _wants_raw_section(node: Node, kinds: list[Any]) -> bool:
-    """LightningCLI hands a `dict` parameter its `class_path` section unbuilt, for `instantiate_class`."""
+    """Whether a `class_path` section goes to a `dict` parameter, which LightningCLI hands it to unbuilt."""
     return isinstance(node, Map) and "class_path" in node.entries and all(k in (*MAPPINGS, NoneType) for k in kinds)
 
 

@@ -110,7 +110,10 @@ def _forwarding(constructor: Callable[..., Any], parent: str) -> tuple[ast.Call,
 
 
 def _with_fields(generated: Signature, cls: type) -> Signature:
-    """A dataclass's generated constructor hides default factories, and the modules that inherited fields are from."""
+    """Complete a dataclass's `generated` signature from its fields.
+
+    The generated constructor hides default factories, and the modules that inherited fields are from.
+    """
     parameters = dict(generated.parameters)
     for field in dataclasses.fields(cls):
         if field.name in parameters:

@@ -13,7 +13,7 @@ _HEADINGS = ("plugins", "model", "data", "trainer", "checkpoint", "guard", "stag
 
 
 def merge(base: Node | None, over: Node) -> Node:
-    """Mappings merge key by key, unless they name different classes. All else replaces."""
+    """Lay `over` over `base`. Mappings merge key by key unless they name different classes; all else replaces."""
     if not isinstance(over, Map):
         return over
     if isinstance(base, Map):
@@ -35,7 +35,7 @@ def merge_maps(base: Map, over: Map) -> Map:
 
 
 def merge_files(base: Map, over: Map) -> Map:
-    """A new stage comes before the next inherited one that its file lists, or else last."""
+    """As `merge_maps`, but put each new stage before the next inherited one that its file lists, or last."""
     merged = merge_maps(base, over)
     old, new, stages = (each.entries.get("stages") for each in (base, over, merged))
     if not (isinstance(old, Map) and isinstance(new, Map) and isinstance(stages, Map)):

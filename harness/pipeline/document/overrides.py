@@ -68,7 +68,7 @@ class Override:
         return merge_maps(root, Map({first: node}, where=node.where))
 
     def _refuse_dropping_nothing(self, root: Map, path: KeyPath) -> None:
-        """With a misspelt name, `trainer.callbacks.NAME=null` would leave the callback on."""
+        """Refuse `trainer.callbacks.NAME=null` with a misspelt name, which would leave the callback on."""
         is_off = is_null(self.value) or switch_of(self.value) is False
         if not is_off or path[-3:-1] not in (("trainer", "callbacks"), ("trainer", "logger")):
             return

@@ -138,7 +138,10 @@ class Resolvers:
         return self._deferred(lambda: self._python(lookup(path) if lookup else node, in_place=False))
 
     def _argument(self, node: Node, in_place: bool, *, traced: bool) -> str:
-        """Equal arguments are written alike, since that is what OmegaConf's `use_cache` goes by."""
+        """The text that stands for an argument in a call.
+
+        Equal arguments get the same text, since that is what OmegaConf's `use_cache` goes by.
+        """
         key = f"{in_place} {traced} {_written(node)} {text_of(node)}"
         if key not in self._arguments:
             self._arguments[key] = self._deferred(partial(self._python, node, in_place=in_place, traced=traced))
@@ -198,7 +201,7 @@ def _typed_key(name: str) -> object:
 
 
 def _as_omegaconf_reads(value: object) -> object:
-    """Resolvers were written for OmegaConf's files, in which an unquoted `off` or `yes` is a truth value."""
+    """`value` as a resolver expects it from OmegaConf, where an unquoted `off` or `yes` is a truth value."""
     if isinstance(value, Plain) and value.lower() in ("yes", "no", "on", "off"):
         return as_bool(value)
     return guess(value)

@@ -32,7 +32,7 @@ def check_splittable(vae: Any) -> None:
 
 
 def check_same_weights(vae: torch.nn.Module, group: harness.Group) -> None:
-    """Collective. Each member computes its rows with its own copy of the weights, so the copies must be one VAE."""
+    """Refuse members whose VAEs differ, since each computes its rows with its own weights. Collective."""
     sums = torch.stack([parameter.double().abs().sum() for parameter in vae.parameters()]).cpu()
     first, *others = group.all_gather_object(sums)
     for rank, other in zip(group.ranks[1:], others, strict=True):

@@ -47,7 +47,7 @@ class BandConvolution(nn.Module):
 
 
 def use_band_convolutions(split: nn.Module, group: harness.Group) -> None:
-    """Replace those layers of a VAE that the library has split."""
+    """Put a `BandConvolution` in place of each 3 x 3 x 3 convolution that the library has split."""
     for name, layer in list(split.named_modules()):
         if isinstance(layer, WanCausalConv3dAdapter) and layer.conv3d.kernel_size == (3, 3, 3):
             split.set_submodule(name, BandConvolution(layer.conv3d, group))

@@ -107,7 +107,11 @@ class Copy:
         return suffix
 
     def _update_stage(self, stage: Path, earlier: bytes) -> None:
-        """`earlier` is the stage's record from before the run's other files were sent."""
+        """Send a stage's files and its newest checkpoint, and then its record.
+
+        The copy calls the stage finished only if its record is still the `earlier` one, from before the run's other
+        files were sent.
+        """
         record = (stage / _STAGE).read_bytes()
         unfinished = json.dumps(_parse(record) | {"finished": False, "checkpoint": None}).encode()
         there = self._claim(stage)
@@ -169,7 +173,10 @@ class Copy:
         return self._store.read(f"{checkpoint}/{_MANIFEST}") == Path(files[_MANIFEST]).read_bytes()
 
     def _replace_checkpoint(self, name: str, files: dict[str, str], *, is_the_only: bool) -> None:
-        """A step can be saved twice, as the last one is. Writing over the only whole copy would risk all."""
+        """Send a checkpoint. If that writes over the store's only one, send a spare copy first.
+
+        A step can be saved twice, as the last one is.
+        """
         if is_the_only:
             self._send_checkpoint(f"{name}.spare", files)
         self._send_checkpoint(name, files)
@@ -200,7 +207,7 @@ class Copy:
 
 
 def _checkpoints(stage: Path) -> list[Path]:
-    """The whole ones, newest first."""
+    """The stage's whole checkpoints, newest first."""
     found = [each for each in stage.glob("checkpoints/step-*") if each.name.removeprefix("step-").isdecimal()]
     return sorted(found, key=lambda each: int(each.name.removeprefix("step-")), reverse=True)
 

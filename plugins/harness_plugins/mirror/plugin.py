@@ -109,7 +109,7 @@ class Mirror:
 
 
 def _warn_if_renamed(folder: Path) -> None:
-    """Whoever gives another `output_dir`, as for a fork, and forgets the URL, gets the old run and not a new one."""
+    """Warn whoever gave a new `output_dir`, as for a fork, but kept the URL, and so got the old run."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged record is written anew
         if (name := Path(json.loads((folder / "run.json").read_bytes())["folder"]).name) != folder.name:
             log.warning(

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_buckets(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: int, data: VideoData, key: str) -> None:
-    """The sizes and lengths besides `frames` x `height` x `width`. `key` is that of `data` in the pipeline."""
+    """Refuse buckets and cuts that the model cannot take. `key` is that of `data` in the pipeline."""
     steps = [geometry.stride * patch for patch in geometry.patch]
     for height, width in data.sizes[1:]:
         if height % steps[0] or width % steps[1]:
@@ -74,7 +74,7 @@ def warn_of_lost_shots(prompts: Iterable[VideoItem], module: Recipe, *, in_train
 
 
 def warn_of_cut_captions(sources: Sources, captions: Iterable[tuple[str, str]]) -> None:
-    """`captions` are pairs of a sample's name and a caption of it."""
+    """Warn of captions that are too long for Wan. `captions` are pairs of a sample's name and a caption."""
     # A token takes a byte or more, so most folders need no tokenizer. Cleaning can lengthen a caption a little.
     long = [(name, caption) for name, caption in captions if len(caption.encode()) > TOKENS // 2]
     if not long or sources.pretrained is None:

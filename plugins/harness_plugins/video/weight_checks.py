@@ -13,7 +13,10 @@ from harness_plugins.video.wan.longlive import LongLiveFile
 
 
 def check_weights(stage: harness.Stage) -> str | None:
-    """Returns a fingerprint of `start_from`, so that a stage which samples from a replaced file runs again."""
+    """Refuse files of weights and LoRA targets that do not fit the model.
+
+    Returns a fingerprint of `start_from`, so that a stage which samples from a replaced file runs again.
+    """
     if not builds(stage.model, Recipe):
         return None
     module: Recipe = stage.model.build()

@@ -48,7 +48,7 @@ def write_clip(
     embeddings: Mapping[str, Tensor],
     conditions: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """`conditions` are what an I2V model needs beside the latents."""
+    """Write a clip's file atomically. `conditions` are what an I2V model needs beside the latents."""
     conditions = conditions or {}
     texts = [text for text in embeddings if text in (*clip["captions"], *clip["prompts"])]
     tensors = {"latents": latents, "valid": clip["valid"], "shot": clip["shot"]}

@@ -39,6 +39,7 @@ def _belongs_to_one_video(file: str, stems: set[str]) -> bool:
 
 
 def _counts(tree: Tree, file: str, encoding: str | None, columns: Columns) -> bool:
+    """Whether `file`, which has no usual name, is a table of captions. Raises if it is a broken one."""
     try:
         rows = read_table(tree.root / file, TextReader(encoding), columns)
     except harness.PipelineError as error:

@@ -69,7 +69,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image | None:
-    """Phones save in Display P3, and cameras in Adobe RGB. Both look pale if their numbers are taken for sRGB."""
+    """Convert from an ICC `profile`. Phones' Display P3 and cameras' Adobe RGB look pale if taken for sRGB."""
     mode = "RGB" if image.mode == "CMYK" else "RGBA"
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))

@@ -38,7 +38,10 @@ class Locator:
         return {path: posixpath.normpath(f"{folder}/{path}") for path in paths}
 
     def _may_start_at_root(self, paths: Sequence[str], folder: str) -> bool:
-        """Where it may not, a table whose videos are all missing would pass for one of the root's videos."""
+        """Whether a table's relative paths may start at the root, rather than in the table's `folder`.
+
+        If that were always tried, a table whose videos are all missing would pass for one of the root's videos.
+        """
         if not self._from_root:
             return any(path.casefold().startswith(f"{folder}/".casefold()) for path in paths)
         beside = any(video.startswith(f"{folder}/") for video in self._tree.videos)

@@ -153,7 +153,7 @@ class VideoData(LightningDataModule):
         )
 
     def _bucket(self, sample: Sample, evaluates: bool) -> Shape:
-        """The longest that the sample fills, or else the shortest, in the ratio of its longest shot."""
+        """The longest bucket that the sample fills, or else the shortest, in the ratio of its longest shot."""
         available = Windows(self.fps, self._blocks).length(sample)
         lengths = self.lengths[:1] if sample.is_still else self._video_lengths
         length = max((each for each in lengths if each <= available), default=lengths[0])

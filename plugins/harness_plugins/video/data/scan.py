@@ -108,7 +108,7 @@ class Scanner:
             yield printable(f"No caption, so the prompt is empty: {first_few(uncaptioned)}. {remedy}")
 
     def _kind_faults(self, listed: Listed) -> Iterator[tuple[Fault, str]]:
-        """A table can list stills where they are not looked for."""
+        """The stills that a table lists although stills are turned off."""
         for file in listed.files:
             if is_image(file) and not self.stills:
                 yield "unreadable", f"{file}: stills are not read. {NO_STILLS}"

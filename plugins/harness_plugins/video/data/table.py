@@ -96,7 +96,7 @@ def cell_text(path: Path, line: Location, value: object) -> str:
 
 
 def _paired_lines(path: Path, text: str, reader: TextReader, captions: bool) -> list[Row]:
-    """finetrainers: line n of `prompt.txt` is the caption of the video on line n of `videos.txt`."""
+    """Read finetrainers' layout, in which line n of `prompt.txt` is the caption for line n of `videos.txt`."""
     videos = [(line, video.strip()) for line, video in enumerate(text.rstrip().split("\n"), 1)]
     beside = sorted(other for other in path.parent.iterdir() if other.name.lower() in PROMPT_FILES)
     if not beside or not captions:

@@ -146,7 +146,7 @@ class Recipe(RollsOut):
         return stock
 
     def _load_exported_vae(self) -> None:
-        """A VAE that is given as a config has random weights, unless an export brings those that it trained with."""
+        """Load the VAE that an export in `start_from` has brought. One from a config is random without that."""
         for source in self.start_from if self.sources.vae is not None else ():
             if (folder := Path(source.path).expanduser() / "vae").is_dir():
                 self.vae.load_state_dict(type(self.vae).from_pretrained(folder).state_dict())
@@ -184,7 +184,7 @@ class Recipe(RollsOut):
         return frames
 
     def recycler(self, clips: Clips) -> Recycler | None:
-        """Collective when first called. There is none without the `gather_buffer` plugin."""
+        """The link to the gather buffer, or `None` without that plugin. Collective when first called."""
         context = harness.context(self.trainer)
         buffer = next((plugin for plugin in context.plugins.values() if isinstance(plugin, GatherBuffer)), None)
         if buffer is None:

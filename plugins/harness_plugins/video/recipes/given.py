@@ -35,7 +35,7 @@ class GivenFrames:
         return counts
 
     def for_training(self, batch: Mapping[str, Any], frames: int, latents: Tensor, counts: Sequence[int]) -> Condition:
-        """`latents` are those of the batch's first `frames` frames, of which `counts` are given."""
+        """The condition of a training batch. `latents` are its first `frames` frames, and `counts` are given."""
         geometry = self.module.geometry
         if not any(counts):
             return Condition()

@@ -138,7 +138,10 @@ class RollsOut(WithEncoders):
         return previews.fixed_prompts(self.rollout, self._data) if validates and self.writes_rollouts else []
 
     def _embed_for_previews(self) -> None:
-        """Collective. A stage on the latent cache has no text encoder, so one rank loads it for a moment if need be."""
+        """Embed the previews' texts that the latent cache lacks. Collective.
+
+        A stage on the cache has no text encoder, so one rank loads it for a moment.
+        """
         cache, settings = self._data, self.rollout
         if self._embeddings is not None or not isinstance(cache, LatentCache) or self.sources.pretrained is None:
             return
@@ -172,6 +175,7 @@ class RollsOut(WithEncoders):
 
     @property
     def datas_prefix(self) -> str:
+        """The `cut_prefix` that the data has put before captions already."""
         videos = previews.videos_of(self._data)
         return "" if videos is None else videos.cut_prefix
 

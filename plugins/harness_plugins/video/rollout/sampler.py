@@ -145,7 +145,7 @@ class Sampler:
             self.remember(block, captions, cache)
 
     def remember(self, block: Tensor, captions: Tensor, cache: Cached) -> None:
-        """One more pass, over the clean block, stores the keys and values that later blocks attend to."""
+        """Pass over the clean block once more, to store the keys and values that later blocks attend to."""
         cache.finished = True
         self.own_velocity(block, block.new_zeros(self.block_frames), captions, cache)
         cache.finished = False
