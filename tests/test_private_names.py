@@ -109,7 +109,7 @@ LISTED = {
 }
 ELSEWHERE = {
     *("_batch", "_checker", "_closed", "_groups", "_thread", "_waits", "_watch"),  # ours
-    *("_config", "_empty_text_encoder", "_sharding"),  # ours, of a base class
+    *("_config", "_data", "_empty_text_encoder", "_sharding"),  # ours, of a base class
     *("_dataloader", "_next", "_rep"),  # the ends of names
     *("_last_lr", "_schedulers"),  # in a scheduler's state dict
     *("_init_weights", "_reset_parameters", "_tp_plan"),  # conventions of users' modules, and of transformers'
@@ -117,6 +117,7 @@ ELSEWHERE = {
         "_asdict",
         "_clear",
         "_current_frames",
+        "_fields",
         "_make",
         "_exit",
         "_getframe",
