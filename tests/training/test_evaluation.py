@@ -130,6 +130,25 @@ def test_synced_values_in_training_are_right_over_unequal_counts(tmp_path, devic
     assert (last["index_epoch"], last["count_epoch"], last["val_index"]) == (3, 7, 3)
 
 
+class CountsSamples(Callback):
+    def __init__(self, name):
+        self.name, self.samples = name, torchmetrics.SumMetric()
+
+    def on_validation_batch_end(self, trainer, module, outputs, batch, *_):
+        self.samples.update(len(batch["index"]))
+
+    def on_validation_epoch_end(self, trainer, module):
+        module.log(self.name, self.samples.compute())
+
+
+def test_two_callbacks_of_one_class_both_count_each_sample_once(tmp_path):
+    trainer = {"callbacks": [target(CountsSamples, name=name) for name in ("first", "second")]}
+    sections = {"model": target(Counting), "data": target(Data), "stages": {"check": {"action": "validate"}}}
+    run_ok(pipeline(tmp_path, 2, trainer=trainer, plugins={"mesh": {"sp": 2}}, **sections))
+    (row,) = read_metrics(tmp_path / "run/check")
+    assert (row["first"], row["second"]) == (7, 7)
+
+
 def test_filler_in_training_counts_for_nothing(tmp_path):
     sections = {"data": target(Data, size=8), "plugins": {"shard_padding": {"remainder": "uneven"}}}
     run_ok(pipeline(tmp_path, 3, model=target(Counting), trainer={"max_epochs": 1}, **sections))

@@ -21,11 +21,16 @@ States = dict[str, dict[str, Any]]
 
 
 def find(trainer: Trainer) -> dict[str, Metric]:
-    """The metrics among the submodules of the module, and of its callbacks' attributes."""
+    """The metrics in the module and in its callbacks' attributes, by their names in checkpoints."""
     roots: dict[str, nn.Module] = {"": trainer.lightning_module}
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        held = {name: value for name, value in vars(callback).items() if isinstance(value, nn.Module)}
-        roots |= {f"{type(callback).__name__}.{name}": value for name, value in held.items()}
+    # Of several callbacks of one class, the last has the plain name, as it has in older checkpoints.
+    for callback in reversed(trainer.callbacks):  # type: ignore[attr-defined]
+        for name, value in vars(callback).items():
+            if isinstance(value, nn.Module):
+                prefix = f"{type(callback).__name__}.{name}"
+                while prefix in roots:
+                    prefix += "'"
+                roots[prefix] = value
     named = chain.from_iterable(root.named_modules(prefix=prefix) for prefix, root in roots.items())
     return {name: module for name, module in named if isinstance(module, Metric)}
 
