@@ -43,7 +43,8 @@ def death(rank: int, code: int, last_words: list[Line], job: Job) -> Alarm:
     """The alarm for a rank that ended unasked, with the exit status `code`."""
     if code >= 0:
         return Alarm("died", rank, f"exited with status {code} before the run was over", last_words)
-    text = f"was killed by {signal.Signals(-code).name}"
+    names = {each.value: each.name for each in signal.Signals}  # most real-time signals have none
+    text = f"was killed by {names.get(-code, f'signal {-code}')}"
     if -code == signal.SIGKILL:
         text += "\nThe kernel sends SIGKILL when memory runs out: check `dmesg` and the job's memory limit."
     if -code == signal.SIGABRT and job.uses_nccl:

@@ -142,6 +142,11 @@ def test_a_hung_bootstrap_names_the_interface():
     assert "NCCL cannot connect the ranks; check NCCL_SOCKET_IFNAME" in text
 
 
+@pytest.mark.parametrize(("number", "name"), [(11, "SIGSEGV"), (40, "signal 40")])
+def test_a_death_is_reported_whether_or_not_its_signal_has_a_name(number, name):
+    assert f"was killed by {name}" in report.write([report.death(1, -number, [], job())], {}, {}, job())
+
+
 @pytest.mark.parametrize("lost", [True, False])
 def test_survivors_that_nccl_aborts_are_not_blamed_for_a_lost_node(lost):
     """The loss is noticed only seconds after the aborts."""
