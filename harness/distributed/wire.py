@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from harness.compat.collectives import all_gather_single
+from harness.compat.views import as_bytes
 
 __collective__ = True  # tells the guard that a thread which stands in this module waits for peers
 
@@ -40,12 +41,6 @@ def op_name(op: Any, tensor: Tensor) -> str:
     return name
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    """A view of a contiguous `tensor`, and a copy of any other."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
 def _wait(work: dist.Work | None) -> None:
     if work is not None:
         work.wait()
@@ -61,7 +56,7 @@ def _into(tensor: Tensor, data: Tensor, work: dist.Work | None) -> Callable[[], 
 
 
 def broadcast(group: ProcessGroup | None, tensor: Tensor, root: int, async_op: bool) -> Callable[[], None]:
-    data = _bytes(tensor)
+    data = as_bytes(tensor)
     work = dist.broadcast(data, group=group, group_src=root, async_op=async_op)
     return (lambda: _wait(work)) if dist.get_rank(group) == root else _into(tensor, data, work)
 
@@ -111,13 +106,13 @@ def gather(
     if root is None:
         whole = tensor.new_empty(size, *tensor.shape)
         parts = list(whole)
-        work = all_gather_single(_bytes(whole), _bytes(tensor), group, async_op=async_op)
+        work = all_gather_single(as_bytes(whole), as_bytes(tensor), group, async_op=async_op)
     else:
         if dist.get_rank(group) == root:
             direct = targets and not uneven and all(t.is_contiguous() and t.device == tensor.device for t in targets)
             parts = targets if direct else list(tensor.new_empty(size, *tensor.shape))
-        buffers = parts and [_bytes(part) for part in parts]
-        work = dist.gather(_bytes(tensor), buffers, group=group, group_dst=root, async_op=async_op)
+        buffers = parts and [as_bytes(part) for part in parts]
+        work = dist.gather(as_bytes(tensor), buffers, group=group, group_dst=root, async_op=async_op)
 
     def finish() -> list[Tensor] | None:
         _wait(work)
@@ -142,8 +137,8 @@ def copy_into(targets: list[Tensor] | None, parts: list[Tensor]) -> list[Tensor]
 def scatter(
     group: ProcessGroup | None, tensor: Tensor, parts: list[Tensor] | None, root: int, async_op: bool
 ) -> Callable[[], None]:
-    data = _bytes(tensor)
-    buffers = parts and [_bytes(part) for part in parts]
+    data = as_bytes(tensor)
+    buffers = parts and [as_bytes(part) for part in parts]
     return _into(tensor, data, dist.scatter(data, buffers, group=group, group_src=root, async_op=async_op))
 
 
@@ -153,7 +148,7 @@ def all_to_all(
     size = dist.get_world_size(group)
     parts = tensor.detach().unflatten(split_dim, (size, tensor.shape[split_dim] // size)).movedim(split_dim, 0)
     arrived = parts.new_empty(parts.shape)
-    work = dist.all_to_all_single(_bytes(arrived), _bytes(parts), group=group, async_op=async_op)
+    work = dist.all_to_all_single(as_bytes(arrived), as_bytes(parts), group=group, async_op=async_op)
 
     def finish() -> Tensor:
         _wait(work)
@@ -163,12 +158,12 @@ def all_to_all(
 
 
 def send(group: ProcessGroup | None, tensor: Tensor, peer: int) -> Callable[[], None]:
-    work = dist.isend(_bytes(tensor), group=group, group_dst=peer)
+    work = dist.isend(as_bytes(tensor), group=group, group_dst=peer)
     return lambda: _wait(work)
 
 
 def recv(group: ProcessGroup | None, tensor: Tensor, peer: int) -> Callable[[], None]:
-    data = _bytes(tensor)
+    data = as_bytes(tensor)
     return _into(tensor, data, dist.irecv(data, group=group, group_src=peer))
 
 

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from harness.compat.gradients import norm
 from harness.distributed.world import World
-from harness.errors import RunError
+from harness.errors import RunError, first_few
 from harness.layout import name_ranks
 from harness.training.fingerprints import dense, has_values, read
 
@@ -247,8 +247,7 @@ def _name_samples(batches: Sequence[Sequence[Any] | str]) -> str:
     if not batches or isinstance(batches[0], str):
         return " and ".join(dict.fromkeys(map(str, batches))) or "an earlier batch"
     indices = list(dict.fromkeys(map(repr, chain.from_iterable(batches))))
-    more = f" and {len(indices) - _SHOWN_SAMPLES} more" if len(indices) > _SHOWN_SAMPLES else ""
-    return f"the sample{'s' * (len(indices) > 1)} {', '.join(indices[:_SHOWN_SAMPLES])}{more}"
+    return f"the sample{'s' * (len(indices) > 1)} {first_few(indices, _SHOWN_SAMPLES)}"
 
 
 def _total(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from harness.compat.views import as_bytes
 from harness.distributed.group import Group
 from harness.training import tensors
 from harness.training.fingerprints import fingerprints
@@ -48,7 +49,7 @@ def unknown(*, exact: bool) -> Any:
 def _crc(flat: Tensor, dtype: torch.dtype) -> int:
     checksum = 0
     for chunk in flat.split(_CHUNK) if len(flat) else ():
-        checksum = zlib.crc32(chunk.to("cpu", dtype).contiguous().view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(as_bytes(chunk.to("cpu", dtype)).numpy().data, checksum)
     return checksum
 
 
@@ -118,6 +119,6 @@ def _checksum(parameter: Tensor) -> list[int]:
     """A fingerprint, and the sum of the bit patterns' squares, since steps of one unit up and down may cancel."""
     data = tensors.local(parameter.detach()).flatten().contiguous()
     squares = torch.zeros((), dtype=torch.int64, device=data.device)
-    for chunk in data.view(torch.int16 if data.element_size() > 1 else torch.int8).split(2**22):
+    for chunk in as_bytes(data).view(torch.int16 if data.element_size() > 1 else torch.int8).split(2**22):
         squares += chunk.int().square().sum()
     return [int(squares), *fingerprints({"": data}).values()]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from harness.distributed.group import Group
-from harness.errors import PipelineError
+from harness.errors import PipelineError, first_few
 from harness.pipeline import Weights
 from harness.training import empty, optimizers, tensors
 from harness.training.checkpoints import adapted, fetching, folder, frozen, reading, relocation, shards, sources
@@ -285,7 +285,7 @@ def _check_fit(own: Mapping[str, Any], loaded: Loaded, path: Path, *, strict: bo
             if theirs[key].shape != own[key].shape
         ],
     }
-    if found := [f"{fault} {_some(keys)}" for fault, keys in faults.items() if keys]:
+    if found := [f"{fault} {first_few(keys, 4)}" for fault, keys in faults.items() if keys]:
         raise PipelineError(
             f"{path} does not fit the model: {'; '.join(found)}. Use the same model, or map submodules to sources", KEY
         )
@@ -296,12 +296,8 @@ def check_left_out(left_out: Samples, own: Samples, path: Path, origins: Collect
     if other := [key for key, values in left_out.items() if key in own and not frozen.alike(own[key], values)]:
         named = f" ({', '.join(origins)})" if origins else ""
         raise PipelineError(
-            f"{path} leaves out the frozen {_some(other)}, and this model has other values for them; build it as that "
-            f"stage did (the same seed and pretrained files), and bring back what its `weights_from`{named} held then, "
-            "if it has any; or train with `checkpoint.save_frozen: true`",
+            f"{path} leaves out the frozen {first_few(other, 4)}, and this model has other values for them; "
+            "build it as that stage did (the same seed and pretrained files), and bring back what its "
+            f"`weights_from`{named} held then, if it has any; or train with `checkpoint.save_frozen: true`",
             KEY,
         )
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:4]) + (f" and {len(keys) - 4} more" if len(keys) > 4 else "")

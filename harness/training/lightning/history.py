@@ -10,13 +10,13 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ProgressBar
 
 from harness.compat.loaders import iterates_as_usual
+from harness.errors import first_few
 from harness.training.attributes import STREAM, Attributes, Changes, Opening
 from harness.training.data.sharded import ShardedLoader
 from harness.training.data.stateful import has_state
 from harness.training.data.stream import StreamLoader
 from harness.training.data.subclasses import overrides_iteration
 from harness.training.plain import Stored, mark
-from harness.training.runtime import Saves
 from harness.training.state import History
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class HistoryKeeper:
     @contextmanager
     def building_loaders(self) -> Iterator[None]:
         trainer = self._trainer
-        if not trainer.reload_dataloaders_every_n_epochs or type(trainer.strategy.runtime.saves) is Saves:
+        if not trainer.reload_dataloaders_every_n_epochs or not trainer.strategy.runtime.has_folder:
             yield
             return
         if self._started:
@@ -143,7 +143,7 @@ class HistoryKeeper:
             log.warning(
                 "This resume may not be exact: %s changed in training, and no checkpoint holds %s. Keep such state as "
                 "plain data, or save it in `on_save_checkpoint`.",
-                ", ".join(lost[:3]) + (f" and {len(lost) - 3} more" if lost[3:] else ""),
+                first_few(lost, 3),
                 "them" if lost[1:] else "it",
             )
 

@@ -34,7 +34,6 @@ from harness.training.context import topology
 from harness.training.gradients import ShardedSteps
 from harness.training.lightning.launchers import ScriptLauncher, SpawnLauncher
 from harness.training.lightning.strategy import StageStrategy
-from harness.training.runtime import Saves
 
 _REENTRANT = (
     "Reentrant activation checkpointing does this while DDP searches for unused parameters. Give the checkpoint "
@@ -200,7 +199,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             ),
         }
         cause = next((text for text, holds in causes.items() if holds), None)
-        if cause and type(self.runtime.saves) is not Saves:
+        if cause and self.runtime.has_folder:
             log.warning("A resumed run will not be bit for bit the unbroken one: %s.", cause)
 
     def setup_optimizers(self, trainer: Any) -> None:
