@@ -31,7 +31,7 @@ _REDUCIBLE = (
 
 
 def op_name(op: Any, tensor: Tensor) -> str:
-    """One spelling for strings and `ReduceOp`s."""
+    """The name of a reduction, given as a string or a `ReduceOp`. Refuses one that `tensor` cannot take."""
     name = op if isinstance(op, str) else getattr(op, "op", op).name
     name = name.lower().replace("avg", "mean")
     if name not in _OPS:

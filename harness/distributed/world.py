@@ -32,7 +32,7 @@ def _last_resort(settings: GuardSettings) -> timedelta:
 
 
 class World:
-    """Process groups are kept apart by purpose.
+    """All ranks of a job, with their process groups, which are kept apart by purpose.
 
     A rank that skips a collective then waits where it can be seen, instead of pairing its gradients with a peer's
     metrics. The default group is left to the user's raw calls. All ranks must call these methods in the same order.

@@ -65,7 +65,7 @@ class Cluster:
 
     @property
     def agent(self) -> str | None:
-        """The same for every worker that one torchrun ever starts, and for no other's.
+        """An id of the torchrun that started this process, which is the same for every worker that it ever starts.
 
         That is the name of its log folder, which it draws at random once: `NAME/attempt_0/0/error.json`.
         """

@@ -27,7 +27,7 @@ class _Terminal(logging.Handler):
 
 @contextmanager
 def to_terminal(quiet: bool, *, speaks: bool = True) -> Iterator[None]:
-    """For a launcher, which may be a program of the user's and gets its loggers back as they were.
+    """Send our log records to the terminal for a while, and then put the loggers back as they were.
 
     Of a script's ranks, which all share the terminal, only the first `speaks`.
     """
@@ -50,7 +50,7 @@ def to_terminal(quiet: bool, *, speaks: bool = True) -> Iterator[None]:
 
 
 def to_log(path: Path, *, keep_terminal: bool) -> TextIO:
-    """For a rank, for the rest of its life."""
+    """Send a rank's output to its log at `path`, for the rest of its life."""
     log = path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
     faulthandler.disable()  # it may count as enabled, though Lightning's Trainer has reset its signals in our parent
     faulthandler.enable(log, all_threads=False)

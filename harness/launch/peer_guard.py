@@ -119,7 +119,7 @@ class PeerGuard(Guard):
         super()._warn_if_idle(limit if self.in_call else float("inf"))
 
     def _log(self) -> TextIO:
-        """Opened only for a failure, since a script that succeeds writes just what Lightning would."""
+        """The rank's log, which is opened only for a failure: a script that succeeds writes what Lightning would."""
         if self._log_file is None:
             self.logs.mkdir(parents=True, exist_ok=True)
             self._log_file = self._job.log(self.rank).open("a", encoding="utf-8", errors="backslashreplace")
@@ -237,7 +237,7 @@ class PeerGuard(Guard):
         return text
 
     def _end_without_store(self) -> None:
-        """The store ends with rank 0's script, which is a fault only if this rank has more to do with it."""
+        """React to the loss of the store. It ends with rank 0's script, a fault only if this rank still needs it."""
         while not (self.in_call or self.failed or self._is_orphan()):
             if self._closed.wait(TICK):
                 return
@@ -251,7 +251,7 @@ class PeerGuard(Guard):
         self._finish(1, [])
 
     def _record(self, status: int, text: str) -> None:
-        """In a thread that can be given up, since the job may have failed for a file system that hangs."""
+        """Call `on_end`, in a thread that can be given up: the job may have failed for a file system that hangs."""
         if self.on_end:
             thread = threading.Thread(target=self.on_end, args=(status, text), name="harness-report", daemon=True)
             thread.start()
@@ -275,7 +275,7 @@ class PeerGuard(Guard):
             time.sleep(self._pause_length)
 
     def _exit(self, status: int) -> NoReturn:
-        """Without unwinding, since the main thread may be stuck for good."""
+        """Kill this rank's children and exit without unwinding, since the main thread may be stuck for good."""
         for rank in (*self._peers.children, self.rank):
             self._peers.kill(rank)
         if status > 128 and self.rank == 0:

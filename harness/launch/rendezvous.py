@@ -125,7 +125,7 @@ class Rendezvous:
             self._pause()
 
     def _announce(self, key: str, answer: Mapping[str, Any]) -> None:
-        """Waits until it is heard, since the store may end with this process."""
+        """Publish an answer, and wait until the others have heard it, since the store may end with this process."""
         self.board.store.set(key, json.dumps(answer))
         deadline = time.monotonic() + _GRACE
         while (self.board.read(f"{key}/heard") or "").count("\n") < self._others and time.monotonic() < deadline:

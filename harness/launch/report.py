@@ -155,7 +155,7 @@ def _unanswering(dumped: Sequence[list[Line]], status: Status | None) -> list[st
 
 
 def _last_seen(status: Status) -> list[str]:
-    """A status may be seconds old, so it says what the rank was doing then."""
+    """The lines that say where a rank last reported from, which may be seconds ago."""
     step = "" if status.step is None else f", step {status.step}"
     return _users(status.stack, f"last seen ({status.activity}{step}) at ", 1)
 
@@ -165,7 +165,7 @@ def _is_workers(stack: Sequence[Line]) -> bool:
 
 
 def _workers(stacks: Sequence[Sequence[Line]]) -> list[str]:
-    """A worker's stack begins with that of its rank at the fork. Idle ones stand in no line of the user's."""
+    """The lines that say where a loader's workers stand, grouped by place. Idle workers are left out."""
     places: dict[tuple[str, ...], list[Sequence[Line]]] = {}
     for stack in stacks:
         work = stack[max(i for i, line in enumerate(stack) if line.function == WORKER_FUNCTION) :]

@@ -44,7 +44,7 @@ class _Lasting:
 
 
 def outlast_readers() -> None:
-    """For the rest of this process's life."""
+    """Have stdout and stderr drop their output once nobody reads it, for the rest of this process's life."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is not None and not isinstance(stream, _Lasting):
@@ -53,7 +53,7 @@ def outlast_readers() -> None:
 
 @contextmanager
 def outlasting_readers() -> Iterator[None]:
-    """For a while, in a process that may be the user's."""
+    """As `outlast_readers`, but only for a while, since the process may be the user's."""
     before = {"stdout": sys.stdout, "stderr": sys.stderr}
     outlast_readers()
     ours = {name: getattr(sys, name) for name in before}

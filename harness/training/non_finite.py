@@ -116,7 +116,7 @@ class NonFinite:
             self._current.losses.append(_total(loss))
 
     def note_gradient(self, gradient: Tensor | None) -> None:
-        """Once gradients are averaged, all ranks have the NaN. One from before that tells whose it was."""
+        """Note this rank's gradient before it is averaged, which tells later whose the NaN was."""
         if self._watches and gradient is not None and self._current.losses:
             self._current.own_gradients[len(self._current.losses) - 1] = _total(gradient)
 
@@ -262,7 +262,7 @@ def _gradients(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _non_finite_weights(module: nn.Module) -> list[str]:
-    """Of the parameters and the buffers that are saved. A sum is the quickest look, but may overflow by itself."""
+    """The names of the broken parameters and saved buffers. A sum finds suspects quickly, but may overflow."""
     saved = module.state_dict(keep_vars=True).items()
     named = {name: each for name, each in saved if isinstance(each, Tensor) and has_values(each)}
     sums = {name: _total(each) for name, each in named.items() if each.is_floating_point() and each.element_size() > 1}
@@ -271,6 +271,6 @@ def _non_finite_weights(module: nn.Module) -> list[str]:
 
 
 def _is_broken(name: str, tensor: Tensor) -> bool:
-    """A buffer may be infinite by design, as a mask or a best score is, unless it holds running statistics."""
+    """Whether `tensor` holds a NaN, or an infinity that is not by design, as in a mask or a best score."""
     may_be_infinite = not isinstance(tensor, nn.Parameter) and "running_" not in name
     return bool(dense(tensor).isnan().any() if may_be_infinite else not dense(tensor).isfinite().all())

@@ -16,7 +16,10 @@ KEY = "harness_optimizers"
 
 
 def save(module: nn.Module, optimizers: Sequence[Optimizer], pending: Sequence[Optimizer]) -> dict[str, Any]:
-    """`pending` are those whose gradients wait for a later step, as with accumulation by hand."""
+    """What a checkpoint holds beside Lightning's optimizer states: groups, inner optimizers and gradients.
+
+    `pending` are those whose gradients wait for a later step, as with accumulation by hand.
+    """
     names: dict[torch.Tensor, str] = {parameter: name for name, parameter in tensors.parameters(module).items()}
     shapes = [
         OptimizerShape(kind=type(each).__name__, groups=[list(map(names.get, g["params"])) for g in each.param_groups])
@@ -79,6 +82,6 @@ def _inner(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, Optimizer]]:
 
 
 def _beside(parameter: nn.Parameter, value: Any) -> Any:
-    """Step counters stay on the host."""
+    """Place a state tensor as its parameter is placed, if it has that shape. Step counters stay on the host."""
     shaped_alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
     return tensors.sharded_like(parameter, value.to(parameter.device)) if shaped_alike else value

@@ -38,13 +38,13 @@ class Replicas:
         self.checks = world.size > 1 and world.guard.settings.replicas != "ignore"
 
     def after_step(self, module: nn.Module, step: int) -> None:
-        """Most causes show at once, so this checks early and then seldom. Checkpoints `check` as well."""
+        """Check after the first steps and then seldom, since most causes show at once. Checkpoints `check` as well."""
         self._steps += 1
         if self._steps in _EARLY_STEPS or self._steps % _INTERVAL == 0:
             self.check(module, step)
 
     def within_step(self, module: nn.Module, step: int) -> None:
-        """Sharded weights are whole only here. A first step is where a layer initialises itself from its batch."""
+        """Check in the first step, while sharded weights are whole: a layer may initialise itself from its batch."""
         if not self._steps:
             self.check(module, step)
 

@@ -59,7 +59,10 @@ class StageRunner:
                 torch.cuda.empty_cache()
 
     def _open(self, stage: Stage, number: int, stage_folder: Path, code: Code) -> schedule.StageRecord | None:
-        """Judged only now, since the stages before it may have changed its weights."""
+        """Get the stage's folder ready, and return its record, or `None` if the stage is finished.
+
+        The stage is judged only now, since the stages before it may have changed its weights.
+        """
         record = schedule.StageRecord.of(stage, number, self.data[stage.name], self.pipeline.output_dir)
         decision = schedule.judge(stage, record, stage_folder, is_last=stage is self.pipeline.stages[-1])
         record = decision.record

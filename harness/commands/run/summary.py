@@ -67,7 +67,7 @@ def _last_values(metrics: Path) -> str:
 
 
 def _row(line: bytes) -> dict[str, Any] | None:
-    """A line that a crash of the machine has damaged is no reason to fail a run that finished."""
+    """Parse a line of `metrics.jsonl`. A damaged one gives `None`, since it must not fail a finished run."""
     try:
         row = json.loads(line)
     except ValueError:

@@ -34,7 +34,7 @@ class Compiling:
         dynamo.on_recompile_limit(self._give_up)
 
     def post(self, frames: Iterable[FrameType], tick: int) -> None:
-        """`frames` are the innermost of the threads that do this rank's work."""
+        """Tell the others if this rank compiles or has given up. `frames` are its working threads' innermost."""
         if any(map(dynamo.is_compiling, frames)):
             self._board.store.set(COMPILING, f"{self._rank}/{tick}")
         if self._unposted:

@@ -50,7 +50,7 @@ class Tracker:
         self.signalled = self.signalled or number
 
     def forget_signal(self) -> None:
-        """All ranks have stopped for it. A script may catch that, and call a Trainer again."""
+        """Forget the signal once all ranks have stopped, since a script may catch that and call a Trainer again."""
         self.signalled = 0
 
     def stop_job(self) -> bool:

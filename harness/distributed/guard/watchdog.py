@@ -65,7 +65,7 @@ class Guard(Tracker):
         self._thread.start()
 
     def watch_group(self, purpose: str, ranks: tuple[int, ...], number: int) -> CallChecker:
-        """`number` tells the group apart from all others that the job has had, and is the same on its members."""
+        """Start checking a group's calls. `number` tells it from the job's other groups, alike on all members."""
         name = f"{purpose}-{number}"
         self._groups.append(CallChecker(self.board, self._blocking, name, ranks, self.rank))
         return self._groups[-1]
@@ -145,7 +145,7 @@ class Guard(Tracker):
             os._exit(1)
 
     def _watch(self) -> str:
-        """Until there is an alarm, whose kind it returns, or until the guard is closed."""
+        """Poll and time this rank's waits until there is an alarm, and return its kind, or "" once closed."""
         for tick in count():
             # Ranks take turns in polling, except that each posts a status as soon as it starts.
             due = tick == 0 or (tick + self.rank) % self._ticks_a_poll == 0
@@ -171,7 +171,7 @@ class Guard(Tracker):
         return name, getattr(self.settings, name)
 
     def _warn_if_idle(self, limit: float) -> None:
-        """When all ranks are stuck alike, none waits for another, and it cannot be told from slow work."""
+        """Warn after `limit` seconds without progress. If all ranks are stuck alike, that may be just slow work."""
         self._idle += TICK
         before, self._idle_too_long = self._idle_too_long, self._idle >= limit
         if self._idle_too_long and not before:

@@ -35,7 +35,7 @@ def best_file(path: Path, state: Mapping[str, Any], read: Callable[[Path], Mappi
 
 
 def _differs(expected: Mapping[str, Any], found: Mapping[str, Any] | None) -> bool:
-    """A file holds the score that made it the best, unless it was saved with weights only."""
+    """Whether a file's best score is not the `expected` one. A file that has only weights holds no score."""
     if found is None or found.get("best_model_score") is None or expected.get("best_model_score") is None:
         return False
     return float(found["best_model_score"]) != float(expected["best_model_score"])

@@ -14,7 +14,10 @@ from harness.training.state import Samples
 
 
 def load(trainer: StageTrainer, reader: weights.Reader, path: Path, pick: str, samples: Samples) -> None:
-    """A threshold or a scaler that the module keeps in `on_save_checkpoint` is as much the model as its weights."""
+    """Load the weights, and call the loading hooks of the module, the data module and the user's callbacks.
+
+    A threshold or a scaler that the module keeps in `on_save_checkpoint` is as much the model as its weights.
+    """
     module, datamodule = trainer.lightning_module, trainer.datamodule
     callbacks = [each for each in trainer.callbacks if _restores(trainer, each)]
     # The rest is read only for someone who asks for it, since it may be large or hold pickled objects.
@@ -40,7 +43,7 @@ def load(trainer: StageTrainer, reader: weights.Reader, path: Path, pick: str, s
 
 
 def _restores(trainer: StageTrainer, callback: Callback) -> bool:
-    """The plugins' callbacks and a `ModelCheckpoint` keep state only for training."""
+    """Whether `callback` gets its state back. Plugins' callbacks and `ModelCheckpoint`s need it only to train."""
     if callback in trainer.starter.callbacks or isinstance(callback, Checkpoint):
         return False
     return any(is_overridden(hook, callback) for hook in ("load_state_dict", "on_load_checkpoint"))

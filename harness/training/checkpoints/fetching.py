@@ -63,7 +63,7 @@ def _assemble(checkpoint: Path, stored: Any, parts: Iterable[Piece], intact: set
 
 
 def _read(checkpoint: Path, piece: Piece, intact: set[str]) -> Tensor:
-    """`intact` holds the files that have been found to match the manifest.
+    """Read one piece and check it. `intact` holds the files that have been found to match the manifest.
 
     The manifest's checksum is of a whole file, most of which is optimizer state. But each piece is a zip archive with
     checksums of its own, so the file needs reading only if those fail, or were turned off in torch.

@@ -33,7 +33,7 @@ class Fork:
             _warn_of_other_order(stage, source.name.partition(".old-")[0], before["seed"], changed)
 
     def forget_files(self) -> None:
-        """A `ModelCheckpoint` that remembered the other run's files would call them its best, or prune them."""
+        """Drop each `ModelCheckpoint`'s state, or it would call the other run's files its best, or prune them."""
         for key in saver_states(self._state):
             del self._state["callbacks"][key]
 

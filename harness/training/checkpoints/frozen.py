@@ -82,7 +82,7 @@ def names(module: nn.Module) -> set[str]:
 
 
 def sample_parameters(module: nn.Module, but: Collection[str] = ()) -> Samples:
-    """For the floating-point parameters whose values this rank holds whole. Only frozen ones are read in full."""
+    """Samples of the floating-point parameters that this rank holds whole. Only frozen ones are read in full."""
     named = {name: each for name, each in tensors.parameters(module).items() if name not in but}
     whole = {name: each for name, each in named.items() if not isinstance(each, DTensor)}
     return {name: sample(each, exact=not each.requires_grad) for name, each in whole.items() if has_values(each)}
@@ -102,7 +102,7 @@ class Frozen:
         self._checksums = self._measure(candidates)
 
     def unchanged(self, group: Group) -> Samples:
-        """Collective, since a rank sees only its shards."""
+        """The samples of the candidates that no rank has seen change. Collective."""
         if self._candidates:
             now = self._measure(self._candidates)
             changed = [name for name in self._candidates if name not in now or now[name] != self._checksums.get(name)]

@@ -30,7 +30,7 @@ def raised(old: dict[str, int | None], new: dict[str, int | None]) -> str | None
 
 
 def describe(trainer: StageTrainer) -> Horizon:
-    """To be called when the schedulers have just been built."""
+    """The limits, and the optimizers' and schedulers' settings. Call it when those have just been built."""
     sizes: dict[str, str] = {}
     for config in trainer.lr_scheduler_configs:
         _collect(config.scheduler.state_dict(), type(config.scheduler).__name__, sizes)

@@ -51,7 +51,7 @@ def move_of(checkpoint: Path, state: Mapping[str, Any]) -> Move:
 
 
 def _guess(stage: Path, state: Mapping[str, Any]) -> list[Path]:
-    """The first release did not store the stage's folder. A file of a `ModelCheckpoint` that came along shows it."""
+    """Where a stage of the first release was, which did not store that. A `ModelCheckpoint`'s path shows it."""
     name = stage.name.partition(".")[0]  # one that was set aside has a suffix
     for saved in saver_states(state).values():
         best = Path(saved["best_model_path"])

@@ -91,7 +91,7 @@ class Restorer:
             self._fork.apply_settings(trainer, self._saved.get("horizon"))
 
     def restore_training_state(self, trainer: StageTrainer) -> None:
-        """What Lightning does not know of: the place in the epoch, this rank's own state, and the plugins'."""
+        """Restore what Lightning does not know of: the place in the epoch, and the rank's and plugins' state."""
         if self._path is None or self._saved is None:
             return
         saved = self._saved
@@ -192,7 +192,7 @@ class Restorer:
         return limits.raised(saved["horizon"]["limits"], limits.of(trainer)) is not None
 
     def _read_own(self, trainer: StageTrainer, path: Path, saved: SavedState) -> RankState:
-        """On another layout, no rank has a state of its own, and all take the attributes of rank 0."""
+        """This rank's own state. On another layout no rank has one, and all take the attributes of rank 0."""
         same_layout = saved["replicas"] == replicas_of(trainer)
         file = folder.own_state(path, self._world.rank if same_layout else 0)
         found: RankState = reading.load_file(file, self._allow_pickle) if file.exists() else {}
@@ -208,7 +208,7 @@ class Restorer:
         return shared
 
     def _others_differ(self, path: Path) -> bool:
-        """Not with an optimizer that gathers its state on rank 0 for a checkpoint."""
+        """Whether rank 1 saved optimizer state of its own. It has none if the optimizer gathers it on rank 0."""
         second = reading.load_file(folder.own_state(path, 1), self._allow_pickle)
         return any(keys[0] == own.OPTIMIZERS for keys, _ in second["differing"])
 

@@ -39,7 +39,7 @@ def files(path: Path) -> list[Path]:
 
 
 def load(path: Path) -> dict[str, Tensor]:
-    """The tensors are mapped, so only what is used of them is read."""
+    """The tensors of a file or an index. They are mapped, so only what is used of them is read."""
     weights: dict[str, Tensor] = {}
     for file in files(path):
         try:

@@ -17,7 +17,7 @@ def stages_with_checkpoints(run_folder: Path) -> list[Path]:
 
 
 def trained_stages(run_folder: Path) -> list[Path]:
-    """The same in their order, which their records hold. A renamed stage follows its old self."""
+    """`stages_with_checkpoints` in the order of their records. A renamed stage follows its old self."""
     stages = stages_with_checkpoints(run_folder)
     return sorted(stages, key=_position) if len(stages) > 1 else stages
 

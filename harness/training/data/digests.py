@@ -12,7 +12,7 @@ from harness.training.seeding import derive
 
 
 def digest(batch: Any) -> int | None:
-    """Of the tensors, arrays, texts and numbers in a batch, or `None` if it holds none of these."""
+    """A checksum of the tensors, arrays, texts and numbers in a batch, or `None` if it holds none of these."""
     found: list[Any] = []
 
     def note(value: Any) -> Any:

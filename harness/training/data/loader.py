@@ -150,7 +150,7 @@ class Loader(ABC):
 
 
 def count_samples(data: Any, otherwise: int) -> int:
-    """As Lightning infers it from the first tensor in a batch."""
+    """The size of a batch, as Lightning infers it from the first tensor, or else `otherwise`."""
     try:
         return extract_batch_size(data) or otherwise
     except MisconfigurationException:

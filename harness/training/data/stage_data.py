@@ -73,7 +73,7 @@ class StageData:
         return StreamLoader(loader, self._context, self._world.control, loop, self.watch, saves=self.saves)
 
     def starts(self, loaders: Sequence[Loader], start: EpochStart, mode: str) -> list[EpochStart]:
-        """Each loader's own, for loaders that Lightning combines in `mode`. They first take up any changes."""
+        """The start of each of the loaders that Lightning combines in `mode`. They first take up any changes."""
         sharded = [loader for loader in loaders if isinstance(loader, ShardedLoader)]
         for loader in sharded:
             loader.follow_original()
@@ -164,7 +164,7 @@ class StageData:
         self.reseed(*key, self._context.groups["dp"].rank)
 
     def without_needless_dummies(self, batch: Any, loaders: Sequence[Loader]) -> Any:
-        """After `take`. Beside a real batch, a loader that has run out gives `None`, as it does for one process."""
+        """`batch` with `None` for a loader that has run out beside a real batch, as in one process. Follows `take`."""
         if not any(loader.position and loader.position.mode == "max_size" for loader in loaders):
             return batch
         return tensors.replace(
@@ -179,12 +179,12 @@ class StageData:
 
     @property
     def batch_size(self) -> int:
-        """Of the current batch. A step that fetches its batches by itself has none, and counts as one sample."""
+        """The size of the current batch. A step that fetches its batches by itself counts as one sample."""
         return len(self._context._batch.indices) if self._context._batch else 1
 
     @property
     def global_samples(self) -> int:
-        """Of all replicas: in training those of the current step, and otherwise those of the current batch."""
+        """The real samples of all replicas: in training those of the current step, otherwise of the current batch."""
         return self._context._batch.total if self._context._batch else 0
 
     def release(self) -> None:

@@ -128,7 +128,7 @@ class _Pass(Iterator[Any]):
         yield from self._iterator
 
     def _from_the_start(self) -> Iterator[Any]:
-        """A dataset that was left on its last sample only finishes its old pass, and begins anew when asked again."""
+        """Read from the first sample. A dataset that was left on its last one needs a second attempt for that."""
         stream = self._stream
         attempts, stream.may_stand_at_its_end = 1 + stream.may_stand_at_its_end, has_state(stream.dataset)
         for _ in range(attempts):
@@ -162,7 +162,7 @@ def have_drawn(state: Any) -> bool:
 
 
 def _generators() -> Generators:
-    """Mostly as bytes. Each batch brings this to the rank, and a tensor would travel in shared memory of its own."""
+    """The global generators' states, as bytes: each batch brings them along, and a tensor needs shared memory."""
     version, words, gauss = random.getstate()
     numpy: Any = np.random.get_state()
     return [

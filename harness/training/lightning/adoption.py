@@ -16,7 +16,7 @@ _USE_DDP = 'use "auto", "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook" or a plai
 
 
 def refuse_sharding_strategy(strategy: object) -> None:
-    """Called before Lightning sees the argument, whose advice would be to install a package or to find a GPU."""
+    """Refuse FSDP and DeepSpeed strategies, before Lightning advises to install a package or to find a GPU."""
     names = [strategy] if isinstance(strategy, str) else [cls.__name__ for cls in type(strategy).__mro__]
     if any(word in name.lower() for name in names for word in _SHARDING):
         raise PipelineError(

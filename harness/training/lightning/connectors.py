@@ -131,7 +131,7 @@ class CheckpointConnector(_CheckpointConnector):
         trainer.fit_loop.saved_optimizers = saved
 
     def restore(self, *args: Any, **kwargs: Any) -> None:
-        """A search in `on_fit_start` ends with this, which must not discard a checkpoint that is half restored."""
+        """Restore as usual, but keep a checkpoint that is half restored when a search in `on_fit_start` ends."""
         pending = self._ckpt_path, self._loaded_checkpoint
         super().restore(*args, **kwargs)
         if pending[1]:
@@ -142,6 +142,6 @@ class SignalConnector(_SignalConnector):
     trainer: "StageTrainer"
 
     def register_signal_handlers(self) -> None:
-        """Lightning's handlers communicate from inside the handler, so they serve only a process that is alone."""
+        """Register Lightning's handlers only where ours do not listen. They communicate from inside the handler."""
         if not self.trainer.stop.listens:
             super().register_signal_handlers()

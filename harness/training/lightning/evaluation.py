@@ -76,7 +76,7 @@ class _Timed:
             self.trainer.stage_data.watch.stepping.start()
 
     def _time_batch(self) -> None:
-        """The clock runs on, since Lightning's loop fetches the next batch where no method of ours surrounds it."""
+        """Record a batch's time without stopping the clock, since no method of ours surrounds the next fetch."""
         trainer = self.trainer
         if trainer.state.fn != TrainerFn.FITTING:
             trainer.stage_data.watch.stepping.lap()

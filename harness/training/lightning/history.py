@@ -28,7 +28,10 @@ log = logging.getLogger(__name__)
 
 
 def without_own_generators(history: History) -> History:
-    """For another layout. Ranks that all got one rank's generators would draw alike; only samplers are meant to."""
+    """`history` for another layout, in which ranks that all got one rank's generators would draw alike.
+
+    Only samplers are meant to, so theirs stay.
+    """
 
     def shared(values: dict[str, Any]) -> dict[str, Any]:
         return {path: each for path, each in values.items() if each[0] != "generator" or "sampler." in path}
@@ -95,7 +98,10 @@ class HistoryKeeper:
         self._before_hooks.start()
 
     def _take_up_opening(self, before_hooks: Attributes) -> None:
-        """A resume calls the opening hooks again, and they measure a later state: an anchor for the weights, say."""
+        """Put back what the hooks at the start of training measured at first, such as an anchor for the weights.
+
+        A resume calls those hooks again, and they then measure a later state.
+        """
         trainer = self._trainer
         measured = self.attributes.measured(before_hooks)
         measured = {path: each for path, each in measured.items() if not path.startswith(("optimizer", "trainer"))}
@@ -117,7 +123,7 @@ class HistoryKeeper:
         self._started = True
 
     def restore(self, *, streams: Collection[str] | None = None) -> None:
-        """Of the streams' attributes, only those under the roots in `streams` if that is given."""
+        """Put back the saved attributes. Of the streams', only those under the roots in `streams` if that is given."""
         if self.saved is not None:
             values = self.saved["now"]["values"]
             wanted = {
@@ -149,7 +155,7 @@ class HistoryKeeper:
 
     @contextmanager
     def ordering(self, *, again: bool) -> Iterator[None]:
-        """Around the drawing of an epoch's order, which is done `again` for an epoch that is resumed in the middle.
+        """Surround the drawing of an epoch's order, which is done `again` for an epoch resumed in the middle.
 
         Streams are left as the epoch found them, since it may have to start again.
         """
@@ -164,7 +170,10 @@ class HistoryKeeper:
 
     @contextmanager
     def taking_up_streams(self) -> Iterator[None]:
-        """A stream's own state has the last word. One that has none is read again, and then gets what hooks had set."""
+        """Restore the streams' attributes around the block in which they go to their places.
+
+        A stream's own state has the last word. One that has none is read again, and then gets what hooks had set.
+        """
         self.restore(streams=self.streams(with_state=True))
         yield
         self.restore(streams=self.streams(with_state=False))
@@ -199,6 +208,6 @@ class HistoryKeeper:
         return roots
 
     def _is_users(self, callback: Callback) -> bool:
-        """Lightning's callbacks and the plugins' save their state themselves, and a progress bar's is of no account."""
+        """Whether to follow `callback`. Lightning's and the plugins' save their own state, and bars need none."""
         known = type(callback).__module__.startswith(("lightning.", "harness.")) or isinstance(callback, ProgressBar)
         return not known and callback not in self._trainer.starter.callbacks

@@ -90,7 +90,7 @@ class SpawnLauncher(_MultiProcessingLauncher):
             trainer.starter.leave()  # a fork runs no exit handlers
 
     def _collect_rank_zero_results(self, trainer: Any, results: Any) -> Any:
-        """The parent's module is neither sharded nor compiled, and would silently skip weights that are."""
+        """Send whole tensors to the parent, whose module is not sharded and would silently skip shards."""
 
         def plain(module: Any, state: dict[str, Any], *_: Any) -> None:
             whole = tensors.gathered(state, keep=self._strategy.local_rank == 0)

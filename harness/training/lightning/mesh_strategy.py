@@ -65,7 +65,7 @@ def _saved_buffers(module: nn.Module) -> list[str]:
 
 
 def _unshard_hyperparameters(checkpoint: dict[str, Any], module: LightningModule) -> None:
-    """A sharded submodule cannot be pickled. Its copy from the constructor serves as well, since weights are loaded."""
+    """Replace submodules among the hyperparameters by their copies from the constructor: shards do not pickle."""
     if isinstance(saved := checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY), dict):
         initial = module.hparams_initial
         for name in saved.keys() & initial.keys():
@@ -160,7 +160,7 @@ class MeshStrategy(StageStrategy, DDPStrategy):
             average_gradients_on_gloo(module)
 
     def model_to_device(self) -> None:
-        """Moving a sharded parameter makes a new tensor of it, without the attributes that the user has set."""
+        """Move the module, and give sharded parameters, which become new tensors, the user's attributes again."""
         marks = {name: dict(vars(each)) for name, each in self._module.named_parameters()} if self.sharded else {}
         if fsdp.offloads(self._module):
             move_all_but_shards(self._module, self.root_device)
@@ -398,11 +398,11 @@ class SupervisedStrategy(MeshStrategy):
         self._offer_device_mesh()
 
     def _builds_on_cpu(self) -> bool:
-        """So that a model comes out alike on any layout and kind of device."""
+        """Always build on the CPU, so that a model comes out alike on any layout and kind of device."""
         return True
 
     def _moves_model_back(self) -> bool:
-        """The model is not used again, and may not fit the host."""
+        """Leave the model on its device: it is not used again, and may not fit the host."""
         return False
 
 

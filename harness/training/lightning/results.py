@@ -189,7 +189,10 @@ class Results(_ResultCollection):
             )
 
     def _log_step(self, fx: str, name: str, value: Tensor, options: dict[str, Any]) -> None:
-        """Lightning searches an entry for tensors to move at every call, which takes most of the call's time."""
+        """Log a step's value, and update a known entry directly.
+
+        Lightning searches an entry for tensors to move at every call, which takes most of the call's time.
+        """
         key = self._key(fx, name, options)
         if self._devices.get(key) == value.device and not value.requires_grad:
             self.update_metrics(key, value, 1)

@@ -23,7 +23,7 @@ class BFloat16Mixed(MixedPrecision):
         super().__init__("bf16-mixed", device)
 
     def clip_gradients(self, *args: Any, **kwargs: Any) -> None:
-        """Lightning refuses to clip for a fused optimizer, since that unscales by itself; but bf16 is not scaled."""
+        """Clip for a fused optimizer too. Lightning refuses since that unscales by itself, but bf16 is not scaled."""
         Precision.clip_gradients(self, *args, **kwargs)
 
 
@@ -132,7 +132,7 @@ class StageStrategy(Strategy):
         return first.register_hook(unserializable_hook(lambda gradient: watch.note_gradient(gradient)))  # type: ignore[no-any-return]
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        """A `ModelCheckpoint` removes its last file for a new one, even if that one was withheld."""
+        """Keep the file if its successor was withheld. A `ModelCheckpoint` would remove it in any case."""
         if not self.withheld_checkpoint:
             super().remove_checkpoint(filepath)
 
@@ -141,12 +141,12 @@ class StageStrategy(Strategy):
         super().load_model_state_dict({**checkpoint, "state_dict": weights}, strict)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A stage holds process groups and hooks, which do not pickle."""
+        """Leave out what belongs to the stage, whose process groups and hooks do not pickle."""
         of_the_stage = ("runtime", "context", "running", "_preparation", "_steps")
         return {name: value for name, value in super().__getstate__().items() if name not in of_the_stage}
 
     def teardown(self) -> None:
-        """A module that is still on `meta` cannot move to the CPU, and trying would hide why its stage has failed."""
+        """Leave a module on `meta` where it is. Trying to move it to the CPU would hide why its stage has failed."""
         if self.lightning_module is not None and on_meta(self.lightning_module):
             self.precision_plugin.teardown()
             self.checkpoint_io.teardown()

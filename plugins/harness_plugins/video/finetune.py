@@ -200,13 +200,16 @@ class VideoFinetune(Recipe):
         return losses / sum(map(len, timesteps.values())) / peers.size
 
     def timesteps(self, variant: Variant) -> dict[str, range]:
-        """For each trained transformer, those at which the stock pipeline uses it."""
+        """For each trained transformer, the timesteps at which the stock pipeline uses it."""
         first_high = self.flow.first_at(variant.boundary or 0.0)
         timesteps = {HIGH: range(first_high, TIMESTEPS), LOW: range(first_high)}
         return {part: timesteps[part] for part in variant.transformers if part not in self.idle}
 
     def _draw_expert(self, timesteps: Mapping[str, range], generator: Generators) -> str:
-        """One for the whole step, as often as its timesteps come up, since FSDP2's ranks must run the same blocks."""
+        """Draw the expert for this step, each as often as its timesteps come up.
+
+        One serves the whole step, since FSDP2's ranks must run the same blocks.
+        """
         parts = [part for part, own in timesteps.items() for _ in own]
         return parts[int(torch.randint(len(parts), (), generator=generator("expert")))]
 
@@ -218,7 +221,10 @@ class VideoFinetune(Recipe):
         return len(self.rollout.clip_starts(self.geometry, self.motion_frames)) * self.rollout.steps
 
     def make_frames(self, start: Start) -> Iterator[Tensor]:
-        """As in Stable Video Infinity, a clip goes on from the last pixels of the one before, which it replaces."""
+        """Yield the video clip by clip.
+
+        As in Stable Video Infinity, a clip goes on from the last pixels of the one before, which it replaces.
+        """
         settings, geometry, overlap = self.rollout, self.geometry, self.motion_frames
         transformers = {part: getattr(self, part) for part in self.variant.transformers}
         sampler = ClipSampler(transformers, self.variant.boundary, settings, self._new_scheduler, start)
@@ -245,7 +251,7 @@ class VideoFinetune(Recipe):
 
     @property
     def uses_pretrained_scheduler(self) -> bool:
-        """A model without a pipeline has none, and samples with UniPC as the stock ones do."""
+        """Whether to sample with the pipeline's scheduler. Without a pipeline it is UniPC, as in the stock ones."""
         return self.rollout.scheduler == "pretrained" and self.sources.pretrained is not None
 
     def _new_scheduler(self) -> Any:

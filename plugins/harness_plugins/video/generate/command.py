@@ -80,7 +80,10 @@ def _pipeline(source: Source, prompt: str, image: Path | None, clip: Path | None
 
 
 def _run(pipeline: dict[str, Any], overrides: list[str], source: Source) -> Path:
-    """Returns the video. The launcher's own messages would name a folder that is about to go, so they are held back."""
+    """Run the pipeline, and return the video's path.
+
+    The launcher's own messages would name a folder that is about to go, so they are held back.
+    """
     if any(each.partition("=")[0] == "output_dir" for each in overrides):
         raise harness.PipelineError("this command keeps no run folder; name the video with -o", key="output_dir")
     logging.disable(logging.INFO)

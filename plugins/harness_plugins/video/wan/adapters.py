@@ -66,7 +66,10 @@ class Adapter:
 
     @classmethod
     def of(cls, contents: Contents, shapes: Mapping[str, torch.Size], alpha: float | None) -> "Adapter":
-        """Every tensor must fit a parameter of `shapes`, since leaving one out would silently give another model."""
+        """The adapter in `contents`, each of whose tensors must fit a parameter of `shapes`.
+
+        Leaving one out would silently give another model.
+        """
         known = names.spellings(name.rpartition(".")[0] for name in shapes)
         found: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in contents.tensors.items():
@@ -127,7 +130,7 @@ class Adapter:
 
 
 def _scale(layer: str, rank: int, alpha: Tensor | float | None, config: Mapping[str, Any]) -> float:
-    """Where a file says nothing, alpha equals the rank, as diffusers and ComfyUI assume."""
+    """The factor on a layer's adapter. Without an alpha in the file it is 1, as diffusers and ComfyUI assume."""
     if alpha is None:
         patterns = config.get("alpha_pattern") or {}
         own = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", layer))

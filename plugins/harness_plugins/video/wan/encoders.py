@@ -98,9 +98,9 @@ class WithEncoders(LightningModule):
             yield
 
     def load_encoders(self, *, vae: bool, text: bool) -> None:
-        """A VAE from a config is built in any case, since `weights_from` names it.
+        """Load the encoders that are asked for. The image encoder comes with the VAE, since both take pixels.
 
-        Whatever has pixels for the VAE has them for the image encoder too, so that comes with it.
+        A VAE from a config is built in any case, since `weights_from` names it.
         """
         if vae or self.sources.vae is not None:
             with self.same_on_all_ranks():

@@ -63,7 +63,7 @@ class Geometry:
                 )
 
     def check_clip(self, frames: int, block_frames: int, sp: int, key: str) -> None:
-        """Each of `sp` ranks must get the same number of whole blocks."""
+        """Refuse a clip's length unless each of `sp` ranks gets the same number of whole blocks."""
         step, offset = self.time_stride * block_frames * sp, 1 - self.time_stride
         if (frames - offset) % step:
             latents = (frames - offset) / self.time_stride

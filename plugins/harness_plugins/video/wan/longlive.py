@@ -13,7 +13,7 @@ from harness_plugins.video.wan.weight_files import AVERAGED, PLAIN, RAW
 
 
 class LongLiveFile(StartFrom):
-    """Unlike an entry of `start_from`, it prefers the averaged weights."""
+    """The file that `model.longlive` names. Unlike an entry of `start_from`, it prefers the averaged weights."""
 
     key = "model.longlive"
 

@@ -60,7 +60,10 @@ def by_name(module: nn.Module, values: Values) -> dict[str, Tensor]:
 
 @contextmanager
 def seeming_real(network: nn.Module) -> Iterator[None]:
-    """peft moves an adapter to its layer's device, and on `meta` it would lose the values that it was drawn with."""
+    """Make the linear layers on `meta` seem to be on the CPU for a while.
+
+    peft moves an adapter to its layer's device, and on `meta` it would lose the values that it was drawn with.
+    """
     weights = {each: each.weight for each in network.modules() if isinstance(each, nn.Linear) and each.weight.is_meta}
     for layer, weight in weights.items():
         layer.weight = nn.Parameter(torch.zeros((), dtype=weight.dtype, device="cpu").expand(weight.shape))

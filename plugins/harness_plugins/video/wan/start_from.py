@@ -98,7 +98,7 @@ class Opened(Generic[Weights]):
         return f"{what} in {where}" + (f", which also holds `{'` and `'.join(others)}`" if others else "")
 
     def warn_unless_trained_on(self, weights: Mapping[str, Tensor]) -> None:
-        """People do put a LoRA on another base, so this is no error."""
+        """Warn if an exported adapter was trained on other `weights`. People do this on purpose, so it is no error."""
         record = (self.place if self.place.is_dir() else self.place.parent) / BASE
         if record.is_file() and record.read_text(encoding="utf-8") != base_checksum(weights):
             logger.warning(
@@ -122,7 +122,7 @@ class Origin:
     def open(
         cls, sources: Sequence[StartFrom], part: str, parts: Sequence[str], shapes: Shapes, lora: LoRA | None
     ) -> "Origin":
-        """Refuses whatever does not fit the parameters of `shapes`, or the adapters of `lora`."""
+        """Open the files for the transformer `part`. Refuses what does not fit `shapes`, or the adapters of `lora`."""
         whole, adapters = None, list[Opened[Adapter]]()
         for source in sources:
             with source.blamed():
