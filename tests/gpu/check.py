@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parents[2]
-SECONDS = 9 * 60
-SECONDS_FOR_WAN = 4 * 60
+SECONDS = 9 * 60 + 45
+SECONDS_FOR_TIMING = 5 * 60
 
 
 class Step:
@@ -94,9 +94,12 @@ def main():
             start("quickstart", "-m", "harness", "run", "quickstart", *quickstart): 1,
             start("tests", "-m", "pytest", *tests, "--basetemp", Path(scratch, "tests"), *gpu_test_files()): 12,
         }
-        passed = [step.passes(end and end - SECONDS_FOR_WAN, shown) for step, shown in side_by_side.items()]
-        # Alone on the GPU, since it is timed.
-        passed.append(start("wan", "-m", "tests.gpu.wan", scratch, "--device", device).passes(end, 5))
+        passed = [step.passes(end and end - SECONDS_FOR_TIMING, shown) for step, shown in side_by_side.items()]
+        # Each is alone on the GPU, since it is timed.
+        for name, shown in (("rate", 4), ("wan", 5)):
+            passed.append(
+                start(name, "-m", f"tests.gpu.{name}", f"{scratch}/{name}", "--device", device).passes(end, shown)
+            )
 
     print(f"{sum(passed)} of {len(passed)} steps passed in {time.monotonic() - started:.0f} s. Logs: {out}")
     return int(not all(passed))

@@ -45,23 +45,24 @@ CPU_ATTENTION = {
 
 
 class Meter(Callback):
-    """Counts the FLOPs of a stage's first batch, which also warms up, and times the others."""
+    """Counts the FLOPs of a stage's first batch, which also warms up, and times the others.
 
-    def __init__(self):
-        self.counter, self.seconds = None, []
+    A compiled model needs `count=False`, since torch compiles nothing while it counts.
+    """
+
+    def __init__(self, count=True):
+        self.count, self.seconds = count, []
+        self.counter = FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION)
 
     def start(self, trainer, module, *_, **__):
-        if self.counter is None:
-            self.counter = FlopCounterMode(display=False, custom_mapping=CPU_ATTENTION).__enter__()
-            self.started = None
-        else:
-            self.started = self.now(module)
+        if self.count and not self.seconds:
+            self.counter.__enter__()
+        self.started = self.now(module)
 
     def stop(self, trainer, module, *_, **__):
-        if self.started is None:
+        if self.count and not self.seconds:
             self.counter.__exit__(None, None, None)
-        else:
-            self.seconds.append(self.now(module) - self.started)
+        self.seconds.append(self.now(module) - self.started)
 
     def write(self, trainer, module):
         if module.device.type == "cuda":
@@ -69,7 +70,8 @@ class Meter(Callback):
             torch.cuda.reset_peak_memory_stats()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures = {"flops": self.counter.get_total_flops(), "seconds": statistics.median(self.seconds), "peak": peak}
+        flops = self.counter.get_total_flops() if self.count else None
+        figures = {"flops": flops, "seconds": statistics.median(self.seconds[1:]), "peak": peak}
         (harness.context(trainer).folder / "meter.json").write_text(json.dumps(figures))
 
     def now(self, module):
@@ -83,7 +85,7 @@ class Meter(Callback):
 
 
 def write_clips(folder, height, width):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
     with VideoWriter(folder / "0.mp4", fps=16) as writer:
         for frame in range(FRAMES):
@@ -101,26 +103,36 @@ def estimate(overrides):
     return subprocess.Popen(command, stdout=subprocess.PIPE)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--device", default="cuda", help="cuda, or cpu for a tiny model")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def small_run(options):
+    """Writes six clips, and returns the overrides for four steps on them with random weights."""
     size = FULL if options.device == "cuda" else SMALL
     write_clips(options.scratch / "clips", size["data.height"], size["data.width"])
-    overrides = size | {
+    return size | {
         "output_dir": str(options.scratch / "wan"),
         "model.pretrained": None,
-        "model.rollout": {"frames": FRAMES, "steps": 4},
         "data": {"root": str(options.scratch / "clips"), "val_share": 0.34, "num_workers": 1},
         "trainer": {"accelerator": options.device, "devices": 1, "max_steps": 4, "limit_val_batches": 0},
         "trainer.val_check_interval": None,
+    }
+
+
+def main():
+    options = parse_arguments(__doc__)
+    overrides = small_run(options) | {
+        "model.rollout": {"frames": FRAMES, "steps": 4},
         "trainer.callbacks": [{"_target_": "tests.gpu.wan.Meter"}],
     }
     estimates = estimate(overrides | {"trainer.callbacks": []})
     folder = harness.run("wan-1.3b-lora", overrides)
     estimated = json.loads(estimates.communicate()[0])["stages"]
-    print(f"{'Full size' if size is FULL else 'Tiny'}, on {options.device}; both include the VAE:")
+    print(f"{'Full size' if options.device == 'cuda' else 'Tiny'}, on {options.device}; both include the VAE:")
     for stage, work in (("train", "a training step"), ("sample", f"a rollout of {FRAMES} frames, 4 guided steps")):
         figures = json.loads((folder / stage / "meter.json").read_text())
         flops, seconds = figures["flops"] / 1e12, figures["seconds"]
