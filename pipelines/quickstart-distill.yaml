@@ -21,6 +21,7 @@ stages:
       transformer: ${model.transformer}
       flow: ${model.flow}
       optimizer: {lr: 2e-3, betas: [0.9, 0.95], warmup_steps: 30, decay_steps: "${stages.teacher.trainer.max_steps}"}
+      rollout: {fps: "${data.fps}"}
     data: ${stages.encode.data}
     trainer: {max_steps: 1200}
     weights_from: {vae: vae, transformer: train}
