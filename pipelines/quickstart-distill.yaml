@@ -4,7 +4,7 @@ extends: quickstart
 plugins: {distvae: false}
 
 from_no_frames: &from_no_frames {frames: 32, given: 0, window: 3, fps: 12, compare: false}
-videos: 64        # for each model and each of three seeds
+videos: 256       # for each model and each of three seeds
 study: &study
   _target_: harness_plugins.video.FewStepStudy
   size: ["${data.height}", "${data.width}"]
@@ -23,7 +23,7 @@ stages:
       optimizer: {lr: 2e-3, betas: [0.9, 0.95], warmup_steps: 30, decay_steps: "${stages.teacher.trainer.max_steps}"}
       rollout: {fps: "${data.fps}"}
     data: ${stages.encode.data}
-    trainer: {max_steps: 1200}
+    trainer: {max_steps: 2400}
     weights_from: {vae: vae, transformer: train}
   distill:
     plugins: {gather_buffer: false, ema: {decay: 0.95}}
@@ -41,7 +41,7 @@ stages:
       critic_optimizer: {lr: 3e-4, betas: [0, 0.99]}
       rollout: {<<: *from_no_frames, steps: 1}
     data: ${stages.encode.data}
-    trainer: {max_steps: 400, gradient_clip_val: null}
+    trainer: {max_steps: 500, gradient_clip_val: null}
     weights_from: {vae: vae, transformer: train, teacher: teacher}
 
   base:
