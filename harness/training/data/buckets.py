@@ -59,6 +59,7 @@ class BucketedLoader(ShardedLoader):
         # Lightning asks for the length before the first epoch begins, for `estimated_stepping_batches` among others.
         self._draw_steps(self.context.stage.trainer.get("accumulate_grad_batches") or 1)
         self._batches = self._source
+        self._orders.replays = False  # a `BucketSampler` keeps nothing from one epoch to the next
 
     def begin(self, position: EpochStart) -> None:
         if position.mode != "sequential":

@@ -18,7 +18,7 @@ Firsts = dict[Hashable, int]
 """Where in the epoch each sample comes first. It may leave out those that come only once."""
 
 
-def is_stock(batches: Batches) -> bool:
+def _is_stock(batches: Batches) -> bool:
     """Whether `batches` has no state, and draws from the global generator only as it starts."""
     if type(batches) is not BatchSampler:
         return False
@@ -28,7 +28,7 @@ def is_stock(batches: Batches) -> bool:
 
 def order(batches: Batches, seed: int) -> Batches:
     """`batches` as `seed` shuffles them, the same however often they are iterated."""
-    if is_stock(batches):
+    if _is_stock(batches):
         return _Stock(batches, seed)
     if sized_len(batches) is None:
         return _Endless(batches, seed)
@@ -120,6 +120,28 @@ class _Spread:
         return self._untouched + len(self._last)
 
 
+def repeats_in(indices: Sequence[Any], real: int, place: int, found: Firsts) -> dict[int, int]:
+    """The place in the epoch of each sample, by its number in the batch, that the epoch has had before.
+
+    The batch's first `real` samples lie in the epoch from `place` on.
+    """
+    places = {number: place + number for number in range(real if found else 0)}
+    return {number: at for number, at in places.items() if found.get(_key(indices[number]), at) != at}
+
+
+def seeded_once(indices: Sequence[Any], seed: int, repeats: Mapping[int, int]) -> list[Any]:
+    """For a dataset that cannot draw. `collate_fn` may, and finds the generators as `SeededIndices` would leave them."""
+    plain = list(indices)
+    reseed(_seed_of(plain, len(plain) - 1, seed, repeats) if plain else derive(seed))
+    return plain
+
+
+def _seed_of(indices: list[Any], number: int, seed: int, repeats: Mapping[int, int]) -> int:
+    if number in repeats:
+        return derive(seed, indices[number], "again", repeats[number])
+    return derive(seed, indices[number])
+
+
 class SeededIndices(list[Any]):
     """A batch's indices, which seed the global generators for each sample as the loader takes them one by one.
 
@@ -128,26 +150,13 @@ class SeededIndices(list[Any]):
     """
 
     def __init__(self, indices: Sequence[Any], seed: int, repeats: Mapping[int, int]) -> None:
-        """`repeats` has the place in the epoch of each sample, by its number here, that the epoch has had before."""
         super().__init__(indices)
         self._seed, self._repeats = seed, repeats
-        reseed(self._seed_of(0) if len(indices) else derive(seed))
-
-    @classmethod
-    def at(cls, place: int, indices: Sequence[Any], real: int, seed: int, found: Firsts) -> "SeededIndices":
-        """For a batch whose first `real` samples lie in the epoch from `place` on."""
-        places = {number: place + number for number in range(real if found else 0)}
-        repeats = {number: at for number, at in places.items() if found.get(_key(indices[number]), at) != at}
-        return cls(indices, seed, repeats)
-
-    def _seed_of(self, number: int) -> int:
-        if number in self._repeats:
-            return derive(self._seed, self[number], "again", self._repeats[number])
-        return derive(self._seed, self[number])
+        reseed(_seed_of(self, 0, seed, repeats) if len(indices) else derive(seed))
 
     def __iter__(self) -> Iterator[Any]:
         for number, index in enumerate(super().__iter__()):
-            reseed(self._seed_of(number))
+            reseed(_seed_of(self, number, self._seed, self._repeats))
             yield index
 
     def __reduce__(self) -> tuple[type, tuple[list[Any], int, Mapping[int, int]]]:

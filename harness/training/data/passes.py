@@ -4,13 +4,25 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from inspect import isgeneratorfunction
+from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from harness.distributed.group import Group
 from harness.training.data.loader import EpochStart, set_epoch
-from harness.training.data.order import Batches, agree, is_stock, order
+from harness.training.data.order import Batches, agree, order
 from harness.training.plain import mark
+
+_WITHOUT_STATE = (list, tuple, range, SequentialSampler, DistributedSampler)
+_WITH_A_GENERATOR = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +32,17 @@ class Passes:
 
     def __init__(self, seed: Callable[[EpochStart, int], int], peers: Group, *, replays: bool) -> None:
         """`peers` must all get the same order. With `replays`, the sampler lives through every epoch."""
-        self._seed, self._peers, self._replays = seed, peers, replays
+        self._seed, self._peers, self.replays = seed, peers, replays
         self._epochs = 0
         self._drawn: list[Batches] = []
         self._marks: object = None
         self._warned = False
 
-    def catch_up(self, source: Batches, position: EpochStart) -> None:
+    def catch_up(self, source: Batches, position: EpochStart, *, generator_is_saved: bool = False) -> None:
         """A sampler that shuffles in place, or owns a generator, gets its state by living through the epochs again."""
-        for epoch in range(self._epochs, position.epoch) if self._replays and not is_stock(source) else ():
-            self._draw(source, replace(position, epoch=epoch))
+        if self.replays and _may_have_state(source, generator_is_saved):
+            for epoch in range(self._epochs, position.epoch):
+                self._draw(source, replace(position, epoch=epoch))
         self._epochs = position.epoch
 
     def begin(self, source: Batches, position: EpochStart) -> None:
@@ -68,3 +81,13 @@ class Passes:
         users = [each for each in samplers if not type(each).__module__.startswith("torch.")]
         lazy = [each for each in users if isgeneratorfunction(type(each).__iter__)]
         return [mark(getattr(each, "__dict__", None)) for each in lazy]
+
+
+def _may_have_state(source: Batches, generator_is_saved: bool) -> bool:
+    """torch's own samplers keep nothing from one epoch to the next, except in a generator that they were given."""
+    if type(source) is not BatchSampler:
+        return True
+    sampler: Any = source.sampler
+    if type(sampler) in _WITH_A_GENERATOR:
+        return sampler.generator is not None and not generator_is_saved
+    return type(sampler) not in _WITHOUT_STATE

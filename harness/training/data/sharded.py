@@ -1,7 +1,7 @@
 """A map-style loader whose batches are sharded over the replicas."""
 
 import logging
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice, repeat
@@ -17,9 +17,11 @@ from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.context import Batch, Context, topology
 from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart
-from harness.training.data.order import Batches, Firsts, SeededIndices, firsts, spread
+from harness.training.data.order import Batches, Firsts, SeededIndices, firsts, repeats_in, seeded_once, spread
 from harness.training.data.passes import Passes
-from harness.training.data.samplers import Single, SizedIterable, UnsizedIterable, batch_sampler_of, shards_itself
+from harness.training.data.purity import Purity
+from harness.training.data.samplers import Single, SizedIterable, batch_sampler_of, shards_itself
+from harness.training.data.unconsumed import unconsumed
 from harness.training.stopwatch import Stopwatch
 
 _MOST_BATCHES_TO_COUNT = 200_000
@@ -105,7 +107,8 @@ class ShardedLoader(Loader):
         return None if self.sharded_by_user else sized_len(self._source)
 
     def catch_up(self, position: EpochStart) -> None:
-        self._orders.catch_up(self._source, position)
+        """For a resume from a checkpoint that holds the sampler's attributes, and puts them back after this."""
+        self._orders.catch_up(self._source, position, generator_is_saved=True)
 
     def begin(self, position: EpochStart) -> None:
         first = self.position is None
@@ -117,12 +120,13 @@ class ShardedLoader(Loader):
         earlier = list(position.consumed)
         self._skip = earlier.pop()[1] if earlier and earlier[-1][0] == self.dp.size else 0
         self._earlier_batches, self._earlier_samples = sum(micro_batches for _, micro_batches in earlier), 0
+        if first:
+            self._check_answer(batches)
         for size, micro_batches in earlier:
-            batches = self._unconsumed(batches, size, micro_batches)
+            batches, samples = unconsumed(batches, self._shard, size, micro_batches)
+            self._earlier_samples += samples
         self._batches = spread(batches, self.dp.size) if self._spread else batches
         self._length = self._agreed_batches = None
-        if first:
-            self._check_answer()
         lengths = set(self.control.all_gather_object(sized_len(self._shares()), label="the epoch's length"))
         if len(lengths) > 1 and not self.sharded_by_user:
             raise PipelineError(
@@ -271,34 +275,20 @@ class ShardedLoader(Loader):
             return SizedIterable(joined, lambda: len(by_replica[0]))  # type: ignore[arg-type]
         return SizedIterable(in_turn, lambda: replicas * len(by_replica[0]))  # type: ignore[arg-type]
 
-    def _unconsumed(self, batches: Batches, size: int, micro_batches: int) -> Batches:
-        shares = chain.from_iterable(islice(self._shard(batches, rank, size), micro_batches) for rank in range(size))
-        consumed = Counter(index for share in shares for index in share.indices[: share.real])
-
-        self._earlier_samples += consumed.total()
-
-        def rest() -> Iterator[list[Any]]:
-            left = consumed.copy()
-            for batch in batches:
-                kept = []
-                for index in batch:
-                    if left[index]:
-                        left[index] -= 1
-                    else:
-                        kept.append(index)
-                if kept:
-                    yield kept
-
-        return UnsizedIterable(rest) if sized_len(batches) is None else list(rest())
-
-    def _requests(self) -> Iterator[SeededIndices]:
+    def _requests(self) -> Iterator[list[Any]]:
         assert self.position is not None
         # Loaders that shard themselves may give several replicas the same sample, as repeated augmentation does.
         own = [self.dp.rank] if self.sharded_by_user and self.dp.rank else []
         seed = self.seed(self.position, "sample", *own, passes=self._passes)
+        # A worker has a copy of the dataset, and a subclass may fetch later or in a way of its own.
+        fetches_at_once = type(self._inner) is DataLoader and not self._inner.num_workers
+        purity = Purity(self._inner.dataset) if fetches_at_once else None
         for queued, place in self._batches_to_load(self.position):
             self._requested.append(queued)
-            yield SeededIndices.at(place, queued.batch.indices, queued.batch.count, seed, self._firsts)
+            indices = queued.batch.indices
+            repeats = repeats_in(indices, queued.batch.count, place, self._firsts)
+            pure = purity is not None and purity.holds(indices)
+            yield (seeded_once if pure else SeededIndices)(indices, seed, repeats)
 
     def _batches_to_load(self, position: EpochStart) -> Iterator[tuple[QueuedBatch, int]]:
         """Each with the place of its first sample in the pass."""
@@ -321,8 +311,8 @@ class ShardedLoader(Loader):
                 yield QueuedBatch(batch, dummy), in_pass + share.start
                 place, in_pass = place + share.total, in_pass + share.total
 
-    def _check_answer(self) -> None:
-        if not all(isinstance(share, Share) for share in islice(self._shard(self._batches, 0, self.dp.size), 1)):
+    def _check_answer(self, batches: Batches) -> None:
+        if not all(isinstance(share, Share) for share in islice(self._shard(batches, 0, self.dp.size), 1)):
             plugin, *_ = self.context.hook.implementers("harness_batch_sampler")
             raise PipelineError(
                 "harness_batch_sampler must return a `harness.Share` for each global micro-batch", f"plugins.{plugin}"
@@ -334,7 +324,7 @@ class ShardedLoader(Loader):
         return batch[:1] if self._spread else batch
 
     def _report_padding(self) -> None:
-        if self.dp.size > 1 and (sized_len(self._batches) or _MOST_BATCHES_TO_COUNT) < _MOST_BATCHES_TO_COUNT:
+        if self.dp.size > 1 and (sized_len(self._orders[0]) or _MOST_BATCHES_TO_COUNT) < _MOST_BATCHES_TO_COUNT:
             mine = sum(len(share.indices) - share.real for share in self._shares())
             if repeated := sum(self.dp.all_gather_object(mine)):
                 log.info("Padding repeats %d sample%s an epoch.", repeated, "s" * (repeated > 1))
