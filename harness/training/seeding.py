@@ -34,6 +34,17 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
+def has_drawn_since(seed: int) -> bool:
+    """Whether a global generator on the CPU has moved since `reseed(seed)`, which this repeats."""
+
+    def probe() -> object:  # A draw is far quicker than a copy of Python's or NumPy's state.
+        found = random.random(), np.random.random(), torch.get_rng_state().numpy().tobytes()
+        reseed(seed)
+        return found
+
+    return probe() != probe()
+
+
 def next_seed() -> int:
     """What torch's global generator would draw next. The generator stays as it is."""
     copy = torch.Generator().set_state(torch.get_rng_state())

@@ -1,5 +1,6 @@
 """What loading, resuming and predicting cost where samples are cheap, or many."""
 
+import gc
 import json
 import logging
 import shutil
@@ -28,7 +29,7 @@ from tests.benchmarks.timing import Comparison, alternate, compare, parser, repo
 from tests.support import pipeline, run_ok
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-ROWS, FEATURES, BATCH = 50_000, 32, 256
+ROWS, FEATURES, BATCH = 50_000, 32, 1024
 MANY, WEIGHTS, PREDICTED_BYTES = 10_000_000, 200_000, 300_000_000
 
 
@@ -93,21 +94,24 @@ def noting(clock, *hooks):
 
 
 def tabular(clock):
-    def epoch(dataset, ours):
+    def epoch(dataset, batch_size, ours):
         watch, times = noting(clock, "on_train_epoch_start", "on_train_epoch_end")
         cls = harness.Trainer if ours else lightning.Trainer
         trainer = cls(accelerator="cpu", max_epochs=1, callbacks=watch, **QUIET)
-        trainer.fit(Classifier(), DataLoader(dataset, BATCH, shuffle=True))
+        gc.collect()  # or the earlier epochs' garbage would fall to whichever comes next
+        trainer.fit(Classifier(), DataLoader(dataset, batch_size, shuffle=True))
         return times[1] - times[0]
 
     features, labels = torch.randn(ROWS, FEATURES), torch.randint(2, (ROWS,))
-    for label, dataset, target in (
-        ("a TensorDataset", TensorDataset(features, labels), 1.15),
-        ("a hand-written Dataset", Table(features.numpy(), labels.tolist()), 1.15),
-        ("one that draws for some samples", SometimesNoisy(features.numpy(), labels.tolist()), None),
+    table = features.numpy(), labels.tolist()
+    for label, dataset, batch_size, target in (
+        ("an epoch of a TensorDataset", TensorDataset(features, labels), BATCH, 1.15),
+        ("  of a hand-written Dataset", Table(*table), BATCH, 1.15),
+        ("  the same, in batches of 256", Table(*table), 256, 1.15),
+        ("  of one that draws for some samples", SometimesNoisy(*table), BATCH, None),
     ):
-        times = alternate(partial(epoch, dataset), repeats=11 if target else 3)
-        judge(f"an epoch of {label}: times as long", times, target)
+        times = alternate(partial(epoch, dataset, batch_size), repeats=11 if target else 5)
+        judge(f"{label}: times as long", times, target)
 
 
 def take_up_epoch(context, earlier_replicas, clock):

@@ -191,3 +191,22 @@ class Peeking(Callback):
 def test_one_rank_may_look_into_a_loader(tmp_path):
     run_ok(pipeline(tmp_path, model=target(Counting), trainer={"max_epochs": 1, "callbacks": [target(Peeking)]}))
     assert read_metrics(tmp_path / "run/fit")[-1]["val_index"] == 3
+
+
+class FirstTokens(Net):
+    def predict_step(self, batch, batch_idx):
+        hidden = batch["x"][:, None].repeat(1, 10_000, 1)
+        return {"tensor": hidden[:, 0], "array": hidden.numpy()[:, 0], "names": [f"{each}" for each in batch["index"]]}
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_predictions_that_are_views_leave_the_rest_of_their_storage_behind(tmp_path, devices):
+    run_ok(
+        pipeline(tmp_path, devices, model=target(FirstTokens), data=target(Data, val_size=6), stages={"predict": {}})
+    )
+    (file,) = (tmp_path / "run/predict").glob("predictions*")
+    assert file.stat().st_size < 10_000
+    expected = one_process()[0].predict(FirstTokens(), Data(val_size=6))
+    for ours, theirs in zip(torch.load(file, weights_only=False), expected, strict=True):
+        assert ours.pop("names") == theirs.pop("names")
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -98,6 +98,23 @@ def test_each_repeat_of_a_sample_is_augmented_anew(sampler):
     assert len(set(column(seen, 1))) == 32
 
 
+@pytest.mark.parametrize("stop", [12, 13], ids=["between epochs", "within one"])
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_weighted_sampler_resumes_without_drawing_the_earlier_epochs(tmp_path, monkeypatch, own_generator, stop):
+    def seen(folder, steps):
+        generator = torch.Generator().manual_seed(5) if own_generator else None
+        loader = DataLoader(Drawing(4), 4, sampler=WeightedRandomSampler([4, 3, 2, 1], 8, generator=generator))
+        settings = {"output_dir": str(tmp_path / folder), "seed": 0}
+        last = fit(loader, max_epochs=-1, max_steps=steps, pipeline=settings).seen[-3:]
+        return column(last, 0), column(last, 1)
+
+    unbroken, draws, multinomial = seen("a", 16), [], torch.multinomial
+    seen("b", stop)
+    monkeypatch.setattr(torch, "multinomial", lambda *a, **k: draws.append(a) or multinomial(*a, **k))
+    assert seen("b", 16) == unbroken
+    assert len(draws) == 2
+
+
 class Repeated(DistributedSampler):
     """As repeated augmentation does, it gives all replicas the same samples."""
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, count, islice
 from typing import Any
 
@@ -127,37 +127,3 @@ def repeats_in(indices: Sequence[Any], real: int, place: int, found: Firsts) -> 
     """
     places = {number: place + number for number in range(real if found else 0)}
     return {number: at for number, at in places.items() if found.get(_key(indices[number]), at) != at}
-
-
-def seeded_once(indices: Sequence[Any], seed: int, repeats: Mapping[int, int]) -> list[Any]:
-    """For a dataset that cannot draw. `collate_fn` may, and finds the generators as `SeededIndices` would leave them."""
-    plain = list(indices)
-    reseed(_seed_of(plain, len(plain) - 1, seed, repeats) if plain else derive(seed))
-    return plain
-
-
-def _seed_of(indices: list[Any], number: int, seed: int, repeats: Mapping[int, int]) -> int:
-    if number in repeats:
-        return derive(seed, indices[number], "again", repeats[number])
-    return derive(seed, indices[number])
-
-
-class SeededIndices(list[Any]):
-    """A batch's indices, which seed the global generators for each sample as the loader takes them one by one.
-
-    So the dataset needs no wrapper, and persistent workers learn the epoch. A dataset that takes all indices at once
-    finds the generators seeded for the batch.
-    """
-
-    def __init__(self, indices: Sequence[Any], seed: int, repeats: Mapping[int, int]) -> None:
-        super().__init__(indices)
-        self._seed, self._repeats = seed, repeats
-        reseed(_seed_of(self, 0, seed, repeats) if len(indices) else derive(seed))
-
-    def __iter__(self) -> Iterator[Any]:
-        for number, index in enumerate(super().__iter__()):
-            reseed(_seed_of(self, number, self._seed, self._repeats))
-            yield index
-
-    def __reduce__(self) -> tuple[type, tuple[list[Any], int, Mapping[int, int]]]:
-        return SeededIndices, (self.copy(), self._seed, self._repeats)

@@ -16,10 +16,11 @@ from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.context import Batch, Context, topology
+from harness.training.data.fetching import SeededIndices, SeededOnce
 from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart
-from harness.training.data.order import Batches, Firsts, SeededIndices, firsts, repeats_in, seeded_once, spread
+from harness.training.data.order import Batches, Firsts, firsts, repeats_in, spread
 from harness.training.data.passes import Passes
-from harness.training.data.purity import Purity
+from harness.training.data.purity import cannot_draw
 from harness.training.data.samplers import Single, SizedIterable, batch_sampler_of, shards_itself
 from harness.training.data.unconsumed import unconsumed
 from harness.training.stopwatch import Stopwatch
@@ -87,10 +88,11 @@ class ShardedLoader(Loader):
         self.batch_size: int | None = getattr(self._source, "batch_size", None)
         if changed_settings(self.original, self._copied):
             stop_workers(self._inner)
-            self._inner, self._copied = (
-                self._copy(SizedIterable(self._requests, self.__len__)),
-                dict(vars(self.original)),
-            )
+            self._inner = self._copy(SizedIterable(self._requests, self.__len__))
+            self._copied = dict(vars(self.original))
+            # A subclass, and a worker's `get_worker_info`, have to find the dataset itself.
+            if type(self.original) is DataLoader and not self.original.num_workers and cannot_draw(self.dataset):
+                self._inner = copy_with(self._inner, dataset=SeededOnce(self.dataset))
 
     def parts(self) -> dict[str, object]:
         """The user's objects whose attributes decide what is loaded, by their paths from the loader."""
@@ -275,20 +277,15 @@ class ShardedLoader(Loader):
             return SizedIterable(joined, lambda: len(by_replica[0]))  # type: ignore[arg-type]
         return SizedIterable(in_turn, lambda: replicas * len(by_replica[0]))  # type: ignore[arg-type]
 
-    def _requests(self) -> Iterator[list[Any]]:
+    def _requests(self) -> Iterator[SeededIndices]:
         assert self.position is not None
         # Loaders that shard themselves may give several replicas the same sample, as repeated augmentation does.
         own = [self.dp.rank] if self.sharded_by_user and self.dp.rank else []
         seed = self.seed(self.position, "sample", *own, passes=self._passes)
-        # A worker has a copy of the dataset, and a subclass may fetch later or in a way of its own.
-        fetches_at_once = type(self._inner) is DataLoader and not self._inner.num_workers
-        purity = Purity(self._inner.dataset) if fetches_at_once else None
         for queued, place in self._batches_to_load(self.position):
             self._requested.append(queued)
             indices = queued.batch.indices
-            repeats = repeats_in(indices, queued.batch.count, place, self._firsts)
-            pure = purity is not None and purity.holds(indices)
-            yield (seeded_once if pure else SeededIndices)(indices, seed, repeats)
+            yield SeededIndices(indices, seed, repeats_in(indices, queued.batch.count, place, self._firsts))
 
     def _batches_to_load(self, position: EpochStart) -> Iterator[tuple[QueuedBatch, int]]:
         """Each with the place of its first sample in the pass."""
