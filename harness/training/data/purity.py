@@ -1,8 +1,9 @@
 """Telling from its code that a dataset has nothing to do with the global generators.
 
 Watching a dataset cannot show that. It may draw for one sample in a thousand, and it may read a generator without
-moving it, as `torch.initial_seed` does. So every name that `__getitem__` uses has to lead to plain data, to code of which
-the same holds, or to one of a few functions that are known not to draw. Anything else counts as a draw, which only costs time.
+moving it, as `torch.initial_seed` does. So every name that `__getitem__` uses has to lead to plain data, to code of
+which the same holds, or to one of a few functions that are known not to draw. Anything else counts as a draw, which
+only costs time.
 """
 
 import builtins
