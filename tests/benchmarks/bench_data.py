@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import shutil
 import tempfile
 import threading
@@ -112,6 +113,8 @@ def tabular(clock):
     ):
         times = alternate(partial(epoch, dataset, batch_size), repeats=11 if target else 5)
         judge(f"{label}: times as long", times, target)
+        added = (median(times.ours) - median(times.peer)) / math.ceil(ROWS / batch_size)
+        report("    added to each step", f"{added * 1e3:.2f} ms")
 
 
 def take_up_epoch(context, earlier_replicas, clock):
@@ -213,9 +216,9 @@ def change_of_stage(_):
 class Embedder(lightning.LightningModule):
     """Returns 1 MB for each batch. With `tokens`, that is a view of the first of so many."""
 
-    def __init__(self, out: str, tokens: int):
+    def __init__(self, out: str, tokens: int, numpy: bool):
         super().__init__()
-        self.out, self.tokens = out, tokens
+        self.out, self.tokens, self.numpy = out, tokens, numpy
 
     def predict_dataloader(self):
         return DataLoader(range(PREDICTED_BYTES // 100_000), 10)
@@ -224,16 +227,22 @@ class Embedder(lightning.LightningModule):
         self._peak = Peak()
 
     def predict_step(self, batch):
-        return torch.ones(len(batch), self.tokens, 25_000)[:, 0]
+        first = torch.ones(len(batch), self.tokens, 25_000)[:, 0]
+        return first.numpy() if self.numpy else first
 
     def teardown(self, stage):
         Path(f"{self.out}-{self.global_rank}").write_text(str(self._peak.bytes))
 
 
 def predictions(_):
-    for label, ranks, tokens in (("300 MB of predictions", 1, 1), ("  on 2 ranks", 2, 1), ("  that are views", 2, 4)):
+    for label, ranks, tokens, numpy in (
+        ("300 MB of predictions", 1, 1, False),
+        ("  on 2 ranks", 2, 1, False),
+        ("  that are views", 2, 4, False),
+        ("  that are NumPy's views", 2, 4, True),
+    ):
         with tempfile.TemporaryDirectory() as name:
-            model = importable(Embedder, out=f"{name}/peak", tokens=tokens)
+            model = importable(Embedder, out=f"{name}/peak", tokens=tokens, numpy=numpy)
             run_ok(pipeline(Path(name), ranks, model=model, data=None, stages={"predict": {}}))
             ratio = max(int(file.read_text()) for file in Path(name).glob("peak-*")) / PREDICTED_BYTES
         report(f"{label}: peak memory over their size", f"{ratio:.2f}", 1.3, ratio <= 1.3)

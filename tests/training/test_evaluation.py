@@ -1,7 +1,9 @@
 """Unchanged modules give the values of one process, whatever the layout."""
 
+from collections import UserDict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -206,7 +208,37 @@ def test_predictions_that_are_views_leave_the_rest_of_their_storage_behind(tmp_p
     )
     (file,) = (tmp_path / "run/predict").glob("predictions*")
     assert file.stat().st_size < 10_000
-    expected = one_process()[0].predict(FirstTokens(), Data(val_size=6))
+    expected = one_process()[0].predict(FirstTokens(), Data(val_size=6).predict_dataloader())
     for ours, theirs in zip(torch.load(file, weights_only=False), expected, strict=True):
         assert ours.pop("names") == theirs.pop("names")
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+class Encoding(UserDict):
+    """As a tokenizer returns: it moves itself, and has more than its items."""
+
+    def to(self, device):
+        return self
+
+
+class Arrays(Net):
+    def predict_step(self, batch, batch_idx):
+        values = np.arange(10_000).reshape(100, 100) + int(batch["index"][0])
+        kinds = ("bool", "uint8", "int64", "float16", "float64", ">f4", "U5", "datetime64[s]")
+        encoding = Encoding(ids=batch["x"])
+        encoding.words = ["a"]
+        return [values.astype(kind) for kind in kinds] + [
+            values.T,
+            values[::-1],
+            np.ma.masked_less(values, 5),
+        ], encoding
+
+
+def test_predictions_come_back_as_the_arrays_and_objects_that_they_were(tmp_path):
+    run_ok(pipeline(tmp_path, 2, model=target(Arrays), data=target(Data, val_size=4), stages={"predict": {}}))
+    saved = torch.load(tmp_path / "run/predict/predictions.pt", weights_only=False)
+    expected = one_process()[0].predict(Arrays(), Data(val_size=4).predict_dataloader())
+    for (arrays, encoding), (wanted, _) in zip(saved, expected, strict=True):
+        assert encoding.words == ["a"]
+        for ours, theirs in zip(arrays, wanted, strict=True):
+            assert (type(ours), ours.dtype.name, ours.tolist()) == (type(theirs), theirs.dtype.name, theirs.tolist())
