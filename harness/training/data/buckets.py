@@ -11,6 +11,7 @@ from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.data.loader import EpochStart
 from harness.training.data.order import Batches
+from harness.training.data.passes import Passes
 from harness.training.data.samplers import SizedIterable
 from harness.training.data.sharded import BatchSharding, ShardedLoader
 
@@ -52,6 +53,7 @@ class BucketedLoader(ShardedLoader):
     base class knows as a batch of the source is a step here; in evaluation, a global micro-batch.
     """
 
+    _orders: Passes
     _sharding: BatchSharding
 
     def __init__(self, *arguments: Any) -> None:
