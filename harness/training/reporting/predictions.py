@@ -1,10 +1,7 @@
 """Keeping what `predict_step` returns, for a pipeline that has no writer of its own."""
 
-import pickle
 from abc import ABCMeta
-from operator import methodcaller
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,8 +14,6 @@ from torch import Tensor
 
 from harness.distributed.group import Group
 from harness.training.context import Context
-
-_SMALL_BYTES = 4096
 
 
 class _Movable(metaclass=ABCMeta):  # noqa: B024
@@ -55,7 +50,7 @@ class SavePredictions(Callback):
         rows, self._outputs = self._outputs, []
         has_part = bool(self._control.rank and rows)
         if has_part:
-            _save(rows, self._part(self._control.rank))
+            torch.save(rows, self._part(self._control.rank))
             rows.clear()
         parts = self._control.gather_object(has_part, dst=0)
         if parts is None:
@@ -67,7 +62,7 @@ class SavePredictions(Callback):
             loaders: list[list[Any]] = [[] for _ in trainer.num_predict_batches]
             for loader, _, outputs in sorted(rows, key=lambda row: row[:2]):
                 loaders[loader].append(outputs)
-            _save(loaders[0] if len(loaders) == 1 else loaders, self._context.folder / "predictions.pt")
+            torch.save(loaders[0] if len(loaders) == 1 else loaders, self._context.folder / "predictions.pt")
 
     def _part(self, rank: int | None) -> Path:
         return self._context.folder / f"predictions-{rank}.partial"
@@ -80,17 +75,3 @@ def _compact(array: Any) -> Any:
     if type(array) is Tensor and array.layout == torch.strided and array.untyped_storage().nbytes() > array.nbytes:
         return array.clone()
     return array
-
-
-def _save(outputs: Any, file: Path) -> None:
-    torch.save(outputs, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
-
-
-class _Pickler(pickle.Pickler):
-    """Has NumPy's arrays written straight from memory as tensors are, and loaded as arrays. Pickle would copy them."""
-
-    def reducer_override(self, value: Any) -> Any:
-        large = type(value) is np.ndarray and value.nbytes > _SMALL_BYTES
-        if large and value.flags.carray and value.dtype.isnative and value.dtype.char in "?bBhilefd":
-            return methodcaller("numpy", force=True), (torch.from_numpy(value),)
-        return NotImplemented
