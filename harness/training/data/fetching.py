@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from torch.utils.data import Subset
+
 from harness.training.data.purity import cannot_draw
 from harness.training.seeding import derive, has_drawn_since, reseed
 
@@ -63,6 +65,26 @@ class SeededOnce:
 
     def _fetch(self, indices: list[Any]) -> Any:
         """As torch's loader does."""
-        if at_once := getattr(self._dataset, "__getitems__", None):
+        if at_once := getattr(one_by_one(self._dataset), "__getitems__", None):
             return at_once(indices)
         return [self._dataset[index] for index in indices]
+
+
+class _SubsetOneByOne(Subset[Any]):
+    __getitems__ = None  # type: ignore[assignment]
+
+
+def one_by_one(dataset: Any) -> Any:
+    """The dataset itself or, for a `Subset` of a `Subset`, one with the same attributes that takes a single index.
+
+    The outer one would go through all of a batch's indices before the inner one fetches a sample. The samples would
+    then share one seed, and their draws would depend on what else is in the batch.
+    """
+    depth, innermost = 0, dataset
+    while type(innermost) is Subset:
+        depth, innermost = depth + 1, innermost.dataset
+    if depth < 2 or getattr(innermost, "__getitems__", None):
+        return dataset
+    view = object.__new__(_SubsetOneByOne)
+    view.__dict__ = vars(dataset)
+    return view

@@ -16,7 +16,7 @@ from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.context import Batch, Context, topology
-from harness.training.data.fetching import SeededIndices, SeededOnce
+from harness.training.data.fetching import SeededIndices, SeededOnce, one_by_one
 from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart
 from harness.training.data.order import Batches, Firsts, firsts, repeats_in, spread
 from harness.training.data.passes import Passes
@@ -331,6 +331,7 @@ class ShardedLoader(Loader):
         loader = self.original
         return copy_with(
             loader,
+            dataset=one_by_one(loader.dataset),
             batch_sampler=batch_sampler,
             generator=torch.Generator(),
             in_order=True,
