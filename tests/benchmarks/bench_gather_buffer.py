@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import os
 import random
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -19,6 +22,7 @@ from tests.plugins.gather_buffer.support import collectives_in, fill_and_measure
 
 NAMES = ("latent", "noise")
 SMALL, REAL = (8, 16, 8, 8), (8, 48, 44, 80)
+AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 class PlainBuffer:
@@ -171,9 +175,11 @@ def bench_nearest(timing, capacity=32):
             **timing,
         )
 
-    for label, victim in (("a stack in bfloat16", nearest_in_bfloat16), ("a loop in float32", nearest_in_float32)):
-        result = against(victim)
-        report(f"nearest: times as fast as {label}", result, 2.5, result.speedup >= 2.5)
+    name = f"nearest, {torch.backends.cpu.get_cpu_capability()}"
+    result = against(nearest_in_bfloat16)
+    report(f"{name}: times as fast as a stack in bfloat16", result, 2.5, result.speedup >= 2.5)
+    result = against(nearest_in_float32).inverse()
+    report(f"{name}: times as long as a loop in float32", result, 0.4, result.speedup <= 0.4)
 
     store, held, ours, plain = filled(), blocks[:capacity], 0, 0
     for block in blocks[capacity:]:
@@ -183,7 +189,11 @@ def bench_nearest(timing, capacity=32):
         expected, held = [*held[:truth], *held[truth + 1 :], block], [item[0] for item in store.items("latent")]
         ours += all(map(torch.equal, held, expected))
     trials = len(blocks) - capacity
-    report("nearest: true picks", f"{ours} of {trials}; the stack in bfloat16: {plain}", "all", ours == trials)
+    report(f"{name}: true picks", f"{ours} of {trials}; the stack in bfloat16: {plain}", "all", ours == trials)
+
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":  # torch and oneDNN choose their kernels once a process
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--only", "nearest"]
+        subprocess.run(command, env=os.environ | AVX2_ONLY, check=True)
 
 
 def gather_on_rank(context):

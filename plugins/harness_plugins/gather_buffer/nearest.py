@@ -6,18 +6,22 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from harness_plugins.gather_buffer.products import dot_products
 from harness_plugins.gather_buffer.slab import BATCH, LARGE, Slab
 
 _SUMMING_ERROR = 1e-4
 """Generous for a float32 sum of millions of products, relative to the sum of their sizes."""
+_TOGETHER = 16
+"""How many blocks are multiplied in one call. It is a limit because those of an int8 store are copies."""
 
 
 class Search:
     """Finds the block that a new one evicts under `replacement: nearest`. `Contents` calls it when it commits.
 
     Distances in bfloat16 are too coarse to rank large blocks, and in float32 they are slow. So one quick pass
-    bounds each distance by |a|^2 + |b|^2 - 2ab, from remembered norms and a product in the blocks' own dtype, and
-    only the blocks whose bounds overlap the best one's are measured exactly. All distances are squared.
+    bounds each distance by |a|^2 + |b|^2 - 2ab, from remembered norms and a product that may be as coarse as the
+    blocks' own dtype, and only the blocks whose bounds overlap the best one's are measured exactly. All distances are
+    squared.
     """
 
     def __init__(self, slab: Slab) -> None:
@@ -30,7 +34,10 @@ class Search:
         block = self._slab.block(slot)
         if self._slab.numel < LARGE:
             return int(self._small_distances(block, others).argmin())
-        bounds = [self._bounds(block, slot, other) for other in others]
+        products = []
+        for start in range(0, len(others), _TOGETHER):
+            products += dot_products(block, [self._slab.block(other) for other in others[start : start + _TOGETHER]])
+        bounds = [self._bounds(slot, other, product) for other, product in zip(others, products, strict=True)]
         best = min(upper for _, upper in bounds)
         candidates = [index for index, (lower, _) in enumerate(bounds) if lower <= best]
         if len(candidates) == 1:
@@ -43,10 +50,9 @@ class Search:
             for slot in slots:
                 self._squares.pop(slot, None)
 
-    def _bounds(self, block: Tensor, slot: int, other: int) -> tuple[float, float]:
+    def _bounds(self, slot: int, other: int, product: float) -> tuple[float, float]:
         squares = self._square(slot) + self._square(other)
-        product = float(torch.dot(block, self._slab.block(other)))
-        limits = torch.finfo(block.dtype)
+        limits = torch.finfo(self._slab.dtype)
         error = 2 * (limits.eps * abs(product) + limits.tiny) + _SUMMING_ERROR * squares
         if not math.isfinite(error):
             return -math.inf, math.inf
