@@ -191,6 +191,16 @@ def harness_save_state(folder: Path, groups: Mapping[str, Group]) -> None:
 
 
 @hookspec
+def harness_finish_state(folder: Path, dropped: bool) -> None:
+    """Write what `harness_save_state` has left for later, as it was then. The checkpoint is not whole before that.
+
+    Called on every rank after each `harness_save_state`, with the same `folder`, in the thread that writes checkpoints.
+    Training goes on meanwhile, so it may not communicate. If the checkpoint is `dropped`, there is nothing to write,
+    and the plugin only lets go of what it kept for it.
+    """
+
+
+@hookspec
 def harness_load_state(folder: Path, groups: Mapping[str, Group]) -> None:
     """Read what `harness_save_state` wrote, perhaps on another layout or with other settings.
 
@@ -245,7 +255,7 @@ class DryRun:
     host_bytes: int = 0
     """Add what a plugin will come to hold on the host, for one rank."""
     checkpoint_bytes: int = 0
-    """Add what `harness_save_state` will come to write, over all ranks."""
+    """Add what a plugin will come to write into a checkpoint, over all ranks."""
     repeats: float = 1
     """How often the work that runs from now on counts. A loop that is cut short sets this for its last turn."""
     notes: list[str] = field(default_factory=list)

@@ -53,7 +53,7 @@ class Learner(Net):
 class CountsValidation(Callback):
     """A plugin whose own state changes in a validation."""
 
-    batches = 0
+    batches, unwritten = 0, None
 
     @harness.hookimpl
     def harness_callbacks(self):
@@ -61,7 +61,14 @@ class CountsValidation(Callback):
 
     @harness.hookimpl
     def harness_save_state(self, folder, groups):
-        (folder / str(groups["world"].rank)).write_text(str(self.batches))
+        assert self.unwritten is None, "each save is finished or dropped before the next"
+        self.unwritten = str(groups["world"].rank), str(self.batches)
+
+    @harness.hookimpl
+    def harness_finish_state(self, folder, dropped):
+        (name, text), self.unwritten = self.unwritten, None
+        if not dropped:
+            (folder / name).write_text(text)
 
     @harness.hookimpl
     def harness_load_state(self, folder, groups):

@@ -5,7 +5,6 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -68,7 +67,7 @@ class Checkpointer(Saves):
     """Saves at an interval, on a signal and at the end. The training loops call it wherever a save is possible."""
 
     def __init__(self, context: Context, world: World, stop: StopRequest, metrics_file: loggers.MetricsFile) -> None:
-        self._writer = Writer(context.folder, world, context.stage.checkpoint, stop, self._tell_plugins)
+        self._writer = Writer(context, world, stop)
         self._stop = stop
         self._context, self._world, self._metrics_file = context, world, metrics_file
         self._settings = context.stage.checkpoint
@@ -154,10 +153,6 @@ class Checkpointer(Saves):
         self._world.control.broadcast(is_late, src=0)  # all go by one clock
         return bool(is_late)
 
-    def _tell_plugins(self, checkpoint: Path) -> None:
-        if not self._context.stage.scratch:
-            self._context.hook.harness_checkpoint_saved(folder=checkpoint)
-
     def _save_and_stop(self, trainer: StageTrainer) -> NoReturn:
         if self._save(trainer, wait=True):
             log.info("Saved step %d.", trainer.global_step)
@@ -219,7 +214,7 @@ class Checkpointer(Saves):
                 milestone=is_milestone,
             )
             mine: RankState = {**loop["own"], "differing": differing}
-            self._writer.save(manifest, state, mine, module, trainer.optimizers, self._save_plugins, only_if)
+            self._writer.save(manifest, state, mine, module, trainer.optimizers, only_if)
             self._seconds_to_save = time.monotonic() - began
             if wait:
                 self._writer.wait()
@@ -242,8 +237,3 @@ class Checkpointer(Saves):
             thawed_or_frozen={name: now for name, now in trainable.items() if now != self._trainable.get(name, now)},
             horizon={**self._horizon, "readers": list(trainer.limit_readers)},
         )
-
-    def _save_plugins(self, parent: Path) -> None:
-        for name, save in self._context.hook.each("harness_save_state").items():
-            (parent / name).mkdir(parents=True, exist_ok=True)
-            save(folder=parent / name, groups=self._context.groups)

@@ -24,9 +24,9 @@ from torch.optim import Optimizer
 from harness.distributed.guard.waits import BACKGROUND
 from harness.distributed.world import World
 from harness.errors import PipelineError, RunError
-from harness.pipeline import CheckpointSettings
 from harness.training import tensors
 from harness.training.checkpoints import folder, reading
+from harness.training.context import Context
 from harness.training.files import flush
 from harness.training.stopping import Stopped, StopRequest
 
@@ -40,17 +40,9 @@ log = logging.getLogger(__name__)
 class Writer:
     """Writes a stage's checkpoints, one at a time, each in a thread that has a process group of its own."""
 
-    def __init__(
-        self,
-        stage_folder: Path,
-        world: World,
-        settings: CheckpointSettings,
-        stop: StopRequest,
-        on_saved: Callable[[Path], None],
-    ) -> None:
-        """`on_saved` is called on rank 0, in the writing thread, with each checkpoint that has become whole."""
-        self._folder, self._world, self._settings, self._stop = stage_folder, world, settings, stop
-        self._on_saved = on_saved
+    def __init__(self, context: Context, world: World, stop: StopRequest) -> None:
+        self._context, self._world, self._stop = context, world, stop
+        self._folder, self._settings = context.folder, context.stage.checkpoint
         self._group = world.process_group(BACKGROUND, world.everyone) if world.size > 1 else None
         if self._group is None:  # it comes from the writing thread, so `catch_warnings` cannot hide it
             warnings.filterwarnings("ignore", "torch.distributed is disabled.* intent is to save")
@@ -58,7 +50,7 @@ class Writer:
         self._saving: Future[None] | None = None
         self._released = threading.Event()
         self._copies: dict[str, Tensor] = {}
-        self._checked = settings.allow_pickle
+        self._checked = self._settings.allow_pickle
 
     def save(
         self,
@@ -67,7 +59,6 @@ class Writer:
         own: Any,
         module: nn.Module,
         optimizers: Sequence[Optimizer],
-        save_plugins: Callable[[Path], None],
         only_if: Callable[[], bool] | None = None,
     ) -> None:
         """Start saving `state`, and this rank's `own`. All ranks call this together.
@@ -86,7 +77,7 @@ class Writer:
                     _remove(leftover)
                 partial.mkdir(parents=True)
             self._world.control.barrier()
-            save_plugins(partial / folder.PLUGINS)
+            self._save_plugins(partial / folder.PLUGINS)
         files = {folder.own_state(partial, self._world.rank): _serialize(own)}
         skeleton = self._copy(state, tensors.parameters(module), optimizers)
         if self._world.rank == 0:
@@ -115,6 +106,15 @@ class Writer:
         self._released.set()
         if self._thread is not None:
             self._thread.join()
+
+    def _save_plugins(self, parent: Path) -> None:
+        for name, save in self._context.hook.each("harness_save_state").items():
+            (parent / name).mkdir(parents=True, exist_ok=True)
+            save(folder=parent / name, groups=self._context.groups)
+
+    def _finish_plugins(self, parent: Path, *, dropped: bool) -> None:
+        for name, finish in self._context.hook.each("harness_finish_state").items():
+            finish(folder=parent / name, dropped=dropped)
 
     def _copy(self, state: dict[str, Any], named: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> Any:
         """Copy this rank's tensors to the host, and return `state` with placeholders in their place."""
@@ -155,8 +155,10 @@ class Writer:
             elif self._is_needed(only_if):
                 self._write(manifest, partial, files)
                 self._stop_job(manifest.step)
-            elif self._world.rank == 0:
-                _remove(partial)
+            else:
+                self._finish_plugins(partial / folder.PLUGINS, dropped=True)
+                if self._world.rank == 0:
+                    _remove(partial)
         except BaseException as error:  # noqa: BLE001 - raised by `wait`; its peers may be waiting for this thread
             if not isinstance(error, Stopped):
                 self._world.guard.report(error)
@@ -181,14 +183,16 @@ class Writer:
 
     def _write(self, manifest: folder.Manifest, partial: Path, files: dict[Path, bytes]) -> None:
         with self._explaining(partial):
+            # This comes before the collectives below, so that rank 0 finds every rank's files complete.
+            self._finish_plugins(partial / folder.PLUGINS, dropped=False)
             for path, content in files.items():
                 path.write_bytes(content)
             # Copying ahead is for tensors on a GPU, and would start CUDA on device 0 in this thread.
             storage = dcp.FileSystemWriter(partial / folder.TENSORS, per_thread_copy_ahead=0)
             dcp.save(self._copies, storage_writer=storage, process_group=self._group, no_dist=self._group is None)
             self._commit(manifest, partial)
-        if self._world.rank == 0:
-            self._on_saved(partial.with_suffix(""))
+        if self._world.rank == 0 and not self._context.stage.scratch:
+            self._context.hook.harness_checkpoint_saved(folder=partial.with_suffix(""))
 
     def _commit(self, manifest: folder.Manifest, partial: Path) -> None:
         rank, size = self._world.rank, self._world.size

@@ -22,6 +22,7 @@ from harness_plugins.gather_buffer.cells import LABELS, RECORD, Records, by_age
 from harness_plugins.gather_buffer.contents import Contents
 from harness_plugins.gather_buffer.settings import Storage
 from harness_plugins.gather_buffer.slab import slab_type
+from harness_plugins.gather_buffer.snapshot import Snapshot
 
 _FORMAT = 1
 _LABEL_FIELDS = list(LABELS.names or ())
@@ -55,16 +56,13 @@ class Selection:
     records: Records
 
 
-def save(contents: Contents, folder: Path, *, rank: int, world: int, arrangement: str, step: int) -> None:
-    """Write this rank's part. A collective over the store's sharers."""
+def save(contents: Contents, folder: Path, *, rank: int, world: int, arrangement: str, step: int) -> Snapshot:
+    """Write the index of this rank's part, and return its blocks to be written. A collective over the sharers."""
     contents.commit()
     blocks = contents.blocks
     held = np.concatenate([contents.cells.slots(buffer) for buffer in range(len(blocks.names))])
     slots = held[contents.rank :: contents.size]
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / f"rank-{rank}.blocks").open("wb") as file:
-        for slot in slots.tolist():
-            file.writelines(contents.slab.raw(slot))
     header = Header(
         format=_FORMAT,
         names=list(blocks.names),
@@ -79,6 +77,8 @@ def save(contents: Contents, folder: Path, *, rank: int, world: int, arrangement
     )
     columns = {name: contents.records[name][slots] for name in _LABEL_FIELDS}
     save_file(columns, folder / f"rank-{rank}.safetensors", metadata={"header": json.dumps(asdict(header))})
+    contents.snapshot = Snapshot(contents.slab, slots, folder / f"rank-{rank}.blocks")
+    return contents.snapshot
 
 
 def select(contents: Contents, folder: Path, *, sharers: Sequence[int], arrangement: str) -> Selection:

@@ -2,6 +2,9 @@
 
 A new block is written at once to a free slot, where no draw can find it. `commit` then only edits the cells' lists. So
 each block is copied once, and ranks that share the slab never write a slot that another one reads.
+
+While a checkpoint is being written, the slots of evicted blocks are freed one commit late. That gives its thread a
+step's time to write them, for one step's entries in memory.
 """
 
 import logging
@@ -21,6 +24,7 @@ from harness_plugins.gather_buffer.entries import Entries
 from harness_plugins.gather_buffer.nearest import Search
 from harness_plugins.gather_buffer.settings import Settings
 from harness_plugins.gather_buffer.slab import slab_type
+from harness_plugins.gather_buffer.snapshot import Snapshot
 from harness_plugins.gather_buffer.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -62,6 +66,9 @@ class Contents:
         self._slots = Slots(self.rank, self.size)
         self._waiting: list[Records] = []
         self._spoiled: list[int] = []
+        self.snapshot: Snapshot | None = None
+        """This rank's part of the checkpoint that is being written."""
+        self._held_back: list[int] = []
 
     def take(self, count: int) -> list[int]:
         """Free slots, which the caller fills and hands to `queue`."""
@@ -115,22 +122,38 @@ class Contents:
         """Make the waiting records drawable. A collective over the sharers."""
         self._finish_download()
         waiting, spoiled, self._waiting, self._spoiled = self._waiting, self._spoiled, [], []
+        is_saving = self._secure_held_back()
         if self.sharers is not None:
             # Once this returns, every sharer has finished its writes, and its reads of the slots about to be freed.
-            parts = self.sharers.all_gather_object((waiting, spoiled))
-            waiting, spoiled = (list(chain.from_iterable(column)) for column in zip(*parts, strict=True))
+            parts = self.sharers.all_gather_object((waiting, spoiled, is_saving))
+            all_waiting, all_spoiled, all_saving = zip(*parts, strict=True)
+            waiting, spoiled, is_saving = list(chain(*all_waiting)), list(chain(*all_spoiled)), any(all_saving)
         if not waiting:
             return
         records = waiting[0] if len(waiting) == 1 else np.concatenate(waiting)
         records = records.take(by_age(records))
         if self.settings.replacement == "nearest":
             records["victim"] = self._nearest_victims(records)
-        freed = self.cells.insert(records)
+        evicted = self.cells.insert(records)
         self.records.put(records["slot"], records)
-        self._search.forget(freed)
+        self._search.forget(evicted)
+        if is_saving:
+            freed, self._held_back = self._held_back, evicted
+        else:
+            freed, self._held_back = self._held_back + evicted, []
+        if self.snapshot is not None:
+            self.snapshot.hurry(evicted)
         self._slots.settle(records["slot"].tolist() + spoiled, freed + spoiled)
         if spoiled:
             self._count_non_finite(len(spoiled) // len(self.blocks.names))
+
+    def _secure_held_back(self) -> bool:
+        """See that this rank's checkpoint is done with the slots held back. Returns whether it still needs others."""
+        if self.snapshot is not None:
+            self.snapshot.secure(self._held_back)
+            if self.snapshot.is_over:
+                self.snapshot = None
+        return self.snapshot is not None
 
     def _nearest_victims(self, records: Records) -> NDArray[np.int64]:
         """The sharers divide the cells among them, always alike, so that each remembers the norms that it needs."""

@@ -20,6 +20,7 @@ from harness_plugins.gather_buffer.entries import Entries
 from harness_plugins.gather_buffer.host import host_memory
 from harness_plugins.gather_buffer.lanes import lanes, sequence_parts
 from harness_plugins.gather_buffer.settings import LANES, Expected, Replacement, Settings, Sharing, Storage
+from harness_plugins.gather_buffer.snapshot import Snapshot
 from harness_plugins.gather_buffer.store import Store
 
 
@@ -69,6 +70,7 @@ class GatherBuffer:
         self._planned = False
         self._opened: _Opened | None = None
         self._saved: Path | None = None
+        self._snapshot: Snapshot | None = None
         self._step = 0
         self._dry_run: DryRun | None = None
 
@@ -122,6 +124,7 @@ class GatherBuffer:
     @hookimpl
     def harness_callbacks(self) -> list[Callback]:
         self._opened, self._saved, self._step = None, None, 0  # an instance given to `harness.run` serves every stage
+        self._snapshot = None
         return [_Steps(self)]
 
     @hookimpl
@@ -129,7 +132,19 @@ class GatherBuffer:
         opened = self._opened
         if opened is not None:
             rank, world, step = _rank(groups), groups["world"].size, opened.store.step
-            checkpoint.save(opened.contents, folder, rank=rank, world=world, arrangement=opened.arrangement, step=step)
+            self._snapshot = checkpoint.save(
+                opened.contents, folder, rank=rank, world=world, arrangement=opened.arrangement, step=step
+            )
+
+    @hookimpl
+    def harness_finish_state(self, dropped: bool) -> None:
+        snapshot, self._snapshot = self._snapshot, None
+        if snapshot is None:
+            return
+        if dropped:
+            snapshot.drop()
+        else:
+            snapshot.write()
 
     @hookimpl
     def harness_load_state(self, folder: Path) -> None:

@@ -1,9 +1,16 @@
 """Saving a store and loading it again, on the same layout and on others."""
 
 import dataclasses
+import errno
+import gc
+import itertools
 import json
+import os
 import shutil
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 import harness
 from harness.testing import run_ranks
 from harness_plugins.gather_buffer import Blocks
-from tests.plugins.gather_buffer.support import BLOCKS, contents, own_positions, step, train, with_plugins
+from tests.plugins.gather_buffer.support import BLOCKS, contents, own_positions, slab_pss, step, train, with_plugins
 
 SETTINGS = {"buckets": 2, "capacity": 8, "warmup_steps": 2, "by_position": True}
 
@@ -29,8 +36,15 @@ class Run:
         return train(self.store, self.context, steps)
 
     def save(self, folder):
-        self.context.hook.harness_save_state(folder=folder, groups=self.context.groups)
+        self.begin_saving(folder)
+        self.finish_saving(folder)
         self.context.groups["world"].barrier()
+
+    def begin_saving(self, folder):
+        self.context.hook.harness_save_state(folder=folder, groups=self.context.groups)
+
+    def finish_saving(self, folder, dropped=False):
+        self.context.hook.harness_finish_state(folder=folder, dropped=dropped)
 
 
 def stop_and_continue(context, folder, cases):
@@ -53,6 +67,92 @@ def test_the_same_layout_continues_exactly(tmp_path):
     ]
     plugins = {"mesh": {"sp": 2}, "gather_buffer": {"share": "node"}}
     run_ranks(stop_and_continue, 2, num_nodes=2, plugins=plugins, args=(tmp_path, cases))
+
+
+def slow_disk(pwritev):
+    """It also takes only a part of what it is given, as a system call may."""
+
+    def write(descriptor, pieces, offset):
+        time.sleep(0.002)
+        return pwritev(descriptor, [b"".join(pieces)[:17]], offset)
+
+    return write
+
+
+def train_while_saving(context, folder):
+    """Of ranks that share a store, one has a slow disk and the other is done at once."""
+    rank = context.groups["world"].rank if context else 0
+    cases = itertools.product(("rank", "node"), [("random", "int8"), ("fifo", "native")], ("at once", "late"))
+    for index, (share, (replacement, storage), start) in enumerate(cases):
+        settings = {"share": share, "replacement": replacement, "storage": storage}
+        unbroken, saving, path = Run(context, **settings), Run(context, **settings), folder / str(index)
+        unbroken.train(range(4)), saving.train(range(4))
+        as_it_was = contents(unbroken.store)
+        with (
+            mock.patch("os.pwritev", os.pwritev if rank else slow_disk(os.pwritev)),
+            mock.patch("harness_plugins.gather_buffer.snapshot._RUN_SLOTS", 3),
+            ThreadPoolExecutor() as background,
+        ):
+            saving.begin_saving(path)
+            draws = saving.train(range(4, 7)) if start == "late" else {}
+            written = background.submit(saving.finish_saving, path)
+            draws |= saving.train(range(saving.store.step, 12))
+            written.result()
+        saving.context.groups["world"].barrier()
+        assert contents(Run(context, load=path, **settings).store) == as_it_was
+        assert draws == unbroken.train(range(4, 12))
+        assert contents(saving.store) == contents(unbroken.store) != as_it_was
+
+
+def test_a_checkpoint_holds_the_store_of_its_step_while_training_replaces_it(tmp_path):
+    train_while_saving(None, tmp_path)
+
+
+@pytest.mark.ranks
+def test_so_it_does_where_ranks_fill_each_others_slots(tmp_path):
+    run_ranks(train_while_saving, 2, plugins={"gather_buffer": {"share": "node"}}, args=(tmp_path,))
+
+
+def test_a_checkpoint_takes_memory_for_one_more_step(tmp_path):
+    megabyte = 1 << 20
+    run = Run(blocks=Blocks(names=("a",), shape=(megabyte // 4,), dtype=torch.float32, positions=4), capacity=64)
+
+    def replace_all():
+        for _ in range(20):
+            run.store.add({"a": torch.ones(2, megabyte // 4)}, timesteps=0, places=[0, 1], positions=0)
+            step(run.store)
+
+    replace_all()
+    gc.collect()
+    before = slab_pss()
+    for _ in range(3):
+        run.begin_saving(tmp_path)
+        replace_all()
+        run.finish_saving(tmp_path)
+    assert slab_pss() - before <= 2 * megabyte + 2 * megabyte  # the second term is a huge page
+
+
+def test_nothing_is_written_for_a_checkpoint_that_is_dropped(tmp_path):
+    run = Run()
+    run.train(range(4))
+    run.begin_saving(tmp_path)
+    run.finish_saving(tmp_path, dropped=True)
+    run.train(range(4, 8))
+    assert (tmp_path / "rank-0.blocks").stat().st_size == 0
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_a_full_disk_fails_the_checkpoint_and_does_not_hold_up_training(tmp_path, steps_before):
+    run, unbroken = Run(), Run()
+    run.train(range(4)), unbroken.train(range(10))
+    run.begin_saving(tmp_path)
+    once = itertools.chain([OSError(errno.ENOSPC, "No space left on device")], itertools.repeat(mock.DEFAULT))
+    with mock.patch("os.pwritev", side_effect=once, wraps=os.pwritev):
+        run.train(range(4, 4 + steps_before))
+        with pytest.raises(OSError, match="No space"):
+            run.finish_saving(tmp_path)
+    run.train(range(4 + steps_before, 10))
+    assert contents(run.store) == contents(unbroken.store)
 
 
 def save_both(context, folder):

@@ -3,10 +3,13 @@
 import os
 import re
 import signal
+import threading
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
+from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file
 
 import harness
@@ -144,6 +147,43 @@ def test_a_killed_run_continues_to_the_same_weights(folder, share):
     resumed = run(folder, "killed", *settings)
     assert (resumed / "first_step").read_text() in ("4", "8", "12")
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+
+
+class SlowDisk:
+    """Holds back the buffer's writing for three steps, and kills the ranks while that of step 16 is half done."""
+
+    def __init__(self):
+        self.steps = threading.Semaphore(0)
+
+    @harness.hookimpl
+    def harness_callbacks(self):
+        return [LambdaCallback(on_train_batch_start=lambda *_: self.steps.release())]
+
+    @harness.hookimpl
+    def harness_save_state(self):
+        self.steps = threading.Semaphore(0)
+
+    @harness.hookimpl(tryfirst=True)
+    def harness_finish_state(self, folder):
+        for _ in range(4):
+            self.steps.acquire(timeout=10)
+        if folder.parents[1].name == "step-00000016.partial":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_run_killed_while_its_buffer_is_written_continues_from_one_that_was_written_late(folder):
+    def job(name, **plugins):
+        buffer = {"share": "node", "buckets": 4, "capacity": 4, "warmup_steps": 3}
+        settings = yaml.safe_load(PIPELINE) | {"checkpoint": {"every_n_steps": 8}}
+        (folder / "denoise.yaml").write_text(
+            yaml.safe_dump(settings | {"plugins": {"gather_buffer": buffer, **plugins}})
+        )
+        return harness_cli(*command(name, "trainer.max_steps=22"), cwd=folder)
+
+    assert job("whole").status == 0
+    assert job("killed", **{f"{__name__}.SlowDisk": {}}).status != 0
+    assert "Resuming from step 8." in job("killed").output
+    torch.testing.assert_close(weights(folder / "killed/fit"), weights(folder / "whole/fit"), rtol=0, atol=0)
 
 
 def test_another_layout_goes_on_with_all_ranks_entries(folder):

@@ -1,0 +1,129 @@
+"""How long a checkpoint with a full gather buffer of 2 GB holds up training, against writing it while training waits.
+
+A step waits 50 ms, as for a GPU, draws from both buffers and adds 3 real blocks to each. What counts is all the time
+that steps lose from the checkpoint's start until it is whole. Needs 4 GB of disk.
+"""
+
+import functools
+import json
+import operator
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningModule
+from torch.utils.data import DataLoader
+
+import harness
+from harness_plugins.gather_buffer import Blocks, GatherBuffer
+from tests.benchmarks.timing import Comparison, parser, report
+from tests.plugins.gather_buffer.support import slab_pss
+
+BLOCKS = Blocks(names=("latent", "noise"), shape=(8, 48, 44, 80), dtype=torch.bfloat16)
+BUCKETS, PER_STEP = 10, 3
+REPEATS, QUIET_STEPS = 3, 10
+
+
+class EitherWay(GatherBuffer):
+    waits = False
+
+    @harness.hookimpl
+    def harness_save_state(self, folder, groups):
+        super().harness_save_state(folder, groups)
+        if self.waits:
+            self.harness_finish_state(dropped=False)
+
+
+class Recycler(LightningModule):
+    """Times some quiet steps, then those of a checkpoint, and so on. The two ways of saving take turns."""
+
+    def __init__(self, out: Path):
+        super().__init__()
+        self.out, self.weight = out, torch.nn.Parameter(torch.ones(()))
+
+    def on_train_start(self):
+        self.context = context = harness.context(self.trainer)
+        self.world, self.plugin = context.groups["world"], context.plugins["gather_buffer"]
+        self.store = self.plugin.open(context, BLOCKS)
+        self.errors = torch.randn(PER_STEP, *BLOCKS.shape, device=self.device).bfloat16()
+        self.places = torch.arange(PER_STEP) + PER_STEP * self.world.rank
+        while self.store.stats()["fill"] < 1:
+            for _ in range(10):
+                self.add(torch.rand(PER_STEP) * 1000)
+                self.store.advance(self.store.step - 1)
+        self.script = self.measure()
+
+    def add(self, timesteps):
+        self.store.add(dict.fromkeys(BLOCKS.names, self.errors), timesteps=timesteps, places=self.places)
+
+    def training_step(self, _):
+        timesteps = torch.rand(PER_STEP) * 1000
+        for name in BLOCKS.names:
+            self.store.inject(name, self.errors, timesteps=timesteps, places=self.places)
+        time.sleep(0.05)
+        self.add(timesteps)
+        return self.weight.square()
+
+    def on_train_batch_end(self, *_):
+        next(self.script)
+
+    def measure(self):
+        """A generator that is taken one turn further at the end of each step."""
+        lost, before = {False: [], True: []}, slab_pss()
+        for waits in [False, True] * REPEATS:
+            quiet = []
+            for _ in range(QUIET_STEPS):
+                started = time.perf_counter()
+                yield
+                quiet.append(time.perf_counter() - started)
+            self.plugin.waits, started, steps = waits, time.perf_counter(), 0
+            self.trainer.checkpointer._is_due = functools.partial(operator.eq, self.global_step)
+            while steps == 0 or self.is_saving():
+                steps += 1
+                yield
+            lost[waits].append(time.perf_counter() - started - steps * statistics.median(quiet))
+        memory = [sum(self.world.all_gather_object(each)) for each in (before, slab_pss())]
+        if self.global_rank == 0:
+            self.out.write_text(json.dumps([lost[False], lost[True], *memory]))
+        self.trainer.should_stop = True
+        yield
+
+    def is_saving(self):
+        return any(self.world.all_gather_object("harness-checkpoint" in [each.name for each in threading.enumerate()]))
+
+    def train_dataloader(self):
+        return DataLoader(range(100_000))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def bench(accelerator, devices, share, gigabytes):
+    capacity = round(gigabytes * 1e9 / (len(BLOCKS.names) * BUCKETS * BLOCKS.numel * BLOCKS.dtype.itemsize))
+    plugin = EitherWay(buckets=BUCKETS, capacity=capacity, warmup_steps=0, share=share)
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch) / "times.json"
+        trainer = {"accelerator": accelerator, "devices": devices, "max_epochs": 1, "enable_progress_bar": False}
+        sections = {"model": {"_target_": Recycler, "out": str(out)}, "trainer": trainer, "checkpoint": {"keep": 1}}
+        harness.run({"output_dir": f"{scratch}/run", **sections}, plugins={"gather_buffer": plugin})
+        ours, peer, before, after = json.loads(out.read_text())
+    result = Comparison(ours, peer).inverse()
+    report(
+        f"checkpoint of a {gigabytes:g} GB buffer, share: {share}: times as long", result, 0.1, result.speedup <= 0.1
+    )
+    report("  the store's memory, before and after", f"{before / 1e6:.0f} and {after / 1e6:.0f} MB")
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--gigabytes", type=float, default=2)
+    options = arguments.parse_args()
+    bench(options.device, 1, "rank", options.gigabytes)
+    bench(options.device, 2, "node", options.gigabytes)
+
+
+if __name__ == "__main__":
+    main()
