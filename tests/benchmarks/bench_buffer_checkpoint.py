@@ -7,7 +7,6 @@ that steps lose from the checkpoint's start until it is whole. Needs 4 GB of dis
 import functools
 import json
 import operator
-import statistics
 import tempfile
 import threading
 import time
@@ -24,7 +23,7 @@ from tests.plugins.gather_buffer.support import slab_pss
 
 BLOCKS = Blocks(names=("latent", "noise"), shape=(8, 48, 44, 80), dtype=torch.bfloat16)
 BUCKETS, PER_STEP = 10, 3
-REPEATS, QUIET_STEPS = 3, 10
+REPEATS, QUIET_STEPS = 3, 30
 
 
 class EitherWay(GatherBuffer):
@@ -40,9 +39,10 @@ class EitherWay(GatherBuffer):
 class Recycler(LightningModule):
     """Times some quiet steps, then those of a checkpoint, and so on. The two ways of saving take turns."""
 
-    def __init__(self, out: Path):
+    def __init__(self, out: Path, cpu_time: bool):
         super().__init__()
         self.out, self.weight = out, torch.nn.Parameter(torch.ones(()))
+        self.clock = time.thread_time if cpu_time else time.perf_counter
 
     def on_train_start(self):
         self.context = context = harness.context(self.trainer)
@@ -74,17 +74,17 @@ class Recycler(LightningModule):
         """A generator that is taken one turn further at the end of each step."""
         lost, before = {False: [], True: []}, slab_pss()
         for waits in [False, True] * REPEATS:
-            quiet = []
+            started = self.clock()
             for _ in range(QUIET_STEPS):
-                started = time.perf_counter()
                 yield
-                quiet.append(time.perf_counter() - started)
-            self.plugin.waits, started, steps = waits, time.perf_counter(), 0
+                self.is_saving()  # so that these steps do all that the others do
+            quiet = (self.clock() - started) / QUIET_STEPS
             self.trainer.checkpointer._is_due = functools.partial(operator.eq, self.global_step)
+            self.plugin.waits, started, steps = waits, self.clock(), 0
             while steps == 0 or self.is_saving():
                 steps += 1
                 yield
-            lost[waits].append(time.perf_counter() - started - steps * statistics.median(quiet))
+            lost[waits].append(self.clock() - started - steps * quiet)
         memory = [sum(self.world.all_gather_object(each)) for each in (before, slab_pss())]
         if self.global_rank == 0:
             self.out.write_text(json.dumps([lost[False], lost[True], *memory]))
@@ -101,28 +101,30 @@ class Recycler(LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-def bench(accelerator, devices, share, gigabytes):
+def bench(options, devices, share):
+    gigabytes = options.gigabytes
     capacity = round(gigabytes * 1e9 / (len(BLOCKS.names) * BUCKETS * BLOCKS.numel * BLOCKS.dtype.itemsize))
     plugin = EitherWay(buckets=BUCKETS, capacity=capacity, warmup_steps=0, share=share)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "times.json"
-        trainer = {"accelerator": accelerator, "devices": devices, "max_epochs": 1, "enable_progress_bar": False}
-        sections = {"model": {"_target_": Recycler, "out": str(out)}, "trainer": trainer, "checkpoint": {"keep": 1}}
+        trainer = {"accelerator": options.device, "devices": devices, "max_epochs": 1, "enable_progress_bar": False}
+        trainer["log_every_n_steps"] = 100_000  # the buffer's statistics would make every 50th step a long one
+        model = {"_target_": Recycler, "out": str(out), "cpu_time": options.cpu_time}
+        sections = {"model": model, "trainer": trainer, "checkpoint": {"keep": 1}}
         harness.run({"output_dir": f"{scratch}/run", **sections}, plugins={"gather_buffer": plugin})
         ours, peer, before, after = json.loads(out.read_text())
     result = Comparison(ours, peer).inverse()
-    report(
-        f"checkpoint of a {gigabytes:g} GB buffer, share: {share}: times as long", result, 0.1, result.speedup <= 0.1
-    )
+    report(f"checkpoint of a {gigabytes:g} GB buffer, by {share}: times as long", result, 0.1, result.speedup <= 0.1)
     report("  the store's memory, before and after", f"{before / 1e6:.0f} and {after / 1e6:.0f} MB")
 
 
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--gigabytes", type=float, default=2)
+    arguments.add_argument("--cpu-time", action="store_true", help="count training's CPU time, on a busy machine")
     options = arguments.parse_args()
-    bench(options.device, 1, "rank", options.gigabytes)
-    bench(options.device, 2, "node", options.gigabytes)
+    bench(options, 1, "rank")
+    bench(options, 2, "node")
 
 
 if __name__ == "__main__":

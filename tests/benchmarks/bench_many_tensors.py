@@ -32,7 +32,7 @@ class Many(LightningModule):
         layers = tensors // 2 // BLOCKS
         blocks = (nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers))) for _ in range(BLOCKS))
         self.net = nn.Sequential(*blocks)
-        self.began = time.process_time()
+        self.began = 0.0  # a start counts from that of the rank's process
 
     def on_train_batch_start(self, *_):
         if self.global_step == 0:

@@ -174,10 +174,8 @@ class SlowDisk:
 def test_a_run_killed_while_its_buffer_is_written_continues_from_one_that_was_written_late(folder):
     def job(name, **plugins):
         buffer = {"share": "node", "buckets": 4, "capacity": 4, "warmup_steps": 3}
-        settings = yaml.safe_load(PIPELINE) | {"checkpoint": {"every_n_steps": 8}}
-        (folder / "denoise.yaml").write_text(
-            yaml.safe_dump(settings | {"plugins": {"gather_buffer": buffer, **plugins}})
-        )
+        sections = {"checkpoint": {"every_n_steps": 8}, "plugins": {"gather_buffer": buffer, **plugins}}
+        (folder / "denoise.yaml").write_text(yaml.safe_dump(yaml.safe_load(PIPELINE) | sections))
         return harness_cli(*command(name, "trainer.max_steps=22"), cwd=folder)
 
     assert job("whole").status == 0
