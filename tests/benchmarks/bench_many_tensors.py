@@ -22,6 +22,9 @@ from tests.benchmarks.timing import parser, report
 
 BLOCKS, WIDTH = 20, 16
 
+laps = [0.0]
+"""The first begins with the rank's process. They are no attribute of the module, since a resume would restore that."""
+
 
 class Many(LightningModule):
     """A fresh run saves after its first step, both ways. A resumed one also loads what was saved by hand."""
@@ -32,7 +35,6 @@ class Many(LightningModule):
         layers = tensors // 2 // BLOCKS
         blocks = (nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers))) for _ in range(BLOCKS))
         self.net = nn.Sequential(*blocks)
-        self.began = 0.0  # a start counts from that of the rank's process
 
     def on_train_batch_start(self, *_):
         if self.global_step == 0:
@@ -50,14 +52,14 @@ class Many(LightningModule):
             self.note("peer's save")
 
     def on_train_batch_end(self, *_):
-        self.began = time.process_time()
+        laps.append(time.process_time())
 
     def note(self, name):
-        own = time.process_time() - self.began
+        own = time.process_time() - laps[-1]
         total = sum(harness.context(self.trainer).groups["world"].all_gather_object(own))
         if self.global_rank == 0:
             (self.folder / f"{name}.json").write_text(json.dumps(total))
-        self.began = time.process_time()
+        laps.append(time.process_time())
 
     def by_hand(self, optimizer):
         model, optimizer = get_state_dict(self, optimizer)

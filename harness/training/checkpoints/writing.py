@@ -6,7 +6,7 @@ import logging
 import shutil
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -189,7 +189,8 @@ class Writer:
                 path.write_bytes(content)
             # Copying ahead is for tensors on a GPU, and would start CUDA on device 0 in this thread.
             storage = dcp.FileSystemWriter(partial / folder.TENSORS, per_thread_copy_ahead=0)
-            dcp.save(self._copies, storage_writer=storage, process_group=self._group, no_dist=self._group is None)
+            group, planner = self._group, _SharingPlanner()
+            dcp.save(self._copies, storage_writer=storage, planner=planner, process_group=group, no_dist=group is None)
             self._commit(manifest, partial)
         if self._world.rank == 0 and not self._context.stage.scratch:
             self._context.hook.harness_checkpoint_saved(folder=partial.with_suffix(""))
@@ -241,6 +242,24 @@ class Writer:
                     reading.load_file(io.BytesIO(content), allow_pickle=False)
             except PipelineError as error:
                 log.warning("Resuming will be refused: %s, or keep only tensors and plain data in it.", error)
+
+
+class _SharingPlanner(dcp.DefaultSavePlanner):
+    """Gives tensors of one shape and dtype one description, which pickle then handles once.
+
+    With thousands of tensors, pickling the plans between the ranks and into the index takes longer than writing.
+    """
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        plan = super().create_local_plan()
+        descriptions: dict[Hashable, Any] = {}
+        items = []
+        for item in plan.items:
+            data = item.tensor_data
+            assert data is not None
+            kind = (data.properties.dtype, data.size, data.chunk.offsets, data.chunk.sizes)
+            items.append(replace(item, tensor_data=descriptions.setdefault(kind, data)))
+        return replace(plan, items=items)
 
 
 def _disk_error(errors: Sequence[BaseException]) -> str | None:
