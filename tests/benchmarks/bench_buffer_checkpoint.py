@@ -95,7 +95,7 @@ class Recycler(LightningModule):
         return any(self.world.all_gather_object("harness-checkpoint" in [each.name for each in threading.enumerate()]))
 
     def train_dataloader(self):
-        return DataLoader(range(100_000))
+        return DataLoader(range(1_000_000))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())

@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import harness
 from harness.testing import load_weights
@@ -190,6 +191,30 @@ def test_resharding_keeps_weights_optimizer_and_average(tmp_path):
     run_ok(path)
     assert_same_weights(tmp_path / "a/run", tmp_path / "b/run", atol=1e-5)
     assert_same_weights(tmp_path / "a/run", tmp_path / "b/run", "ema", atol=1e-5)
+
+
+TABLES = {
+    "narrow": torch.full((9, 9), 0.5, dtype=torch.bfloat16),
+    "precise": torch.full((9, 9), 0.1, dtype=torch.float64),
+    "counts": torch.arange(81).view(9, 9),
+    "other_counts": -torch.arange(81).view(9, 9),
+    "flat_counts": torch.arange(81),
+}
+
+
+class WithTables(Net):
+    def __init__(self):
+        super().__init__()
+        for name, table in TABLES.items():
+            self.register_buffer(name, table.clone())
+
+
+@pytest.mark.compat
+def test_torch_reads_tensors_that_differ_only_in_dtype_shape_or_values(tmp_path):
+    run_ok(pipeline(tmp_path, 1, model=target(WithTables), trainer={"max_steps": 1}))
+    dcp_to_torch_save(tmp_path / "run/fit/checkpoints/step-00000001/tensors", tmp_path / "whole.pt")
+    stored = torch.load(tmp_path / "whole.pt")
+    torch.testing.assert_close({name: stored[f"state_dict/{name}"] for name in TABLES}, TABLES, rtol=0, atol=0)
 
 
 def test_another_batch_size_restarts_the_epoch_and_says_so(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 import harness
 from harness_plugins.gather_buffer import Blocks
-from harness_plugins.gather_buffer.products import dot_products
+from harness_plugins.gather_buffer.products import dot_product
 from tests.plugins.gather_buffer.support import BLOCKS, open_store, slab_pss, step, values
 
 PAIR = Blocks(names=("a",), shape=(2,), dtype=torch.float32, positions=3)
@@ -202,15 +202,12 @@ def test_random_replacement_is_uniform():
         ((64,), torch.bfloat16, 0),
         (LARGE, torch.bfloat16, 0),
         (LARGE, torch.bfloat16, 30),  # the quick pass cannot tell these apart
-        (LARGE, torch.float16, 30),  # and its products overflow here
+        (LARGE, torch.float16, 30),  # the products are beyond this dtype's range
         (LARGE, torch.float32, 0),
         ((70_001,), torch.bfloat16, 0),
     ],
 )
-@pytest.mark.parametrize("cpu", ["AVX2", "AVX512"])
-def test_nearest_replaces_the_true_nearest_in_each_buffer(shape, dtype, offset, cpu, monkeypatch):
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: cpu)
-    monkeypatch.setattr("harness_plugins.gather_buffer.nearest._TOGETHER", 2)
+def test_nearest_replaces_the_true_nearest_in_each_buffer(shape, dtype, offset):
     store = open_store(Blocks(names=("a", "b"), shape=shape, dtype=dtype), capacity=5, replacement="nearest")
     expected, generator = {"a": [], "b": []}, torch.Generator().manual_seed(0)
     for _ in range(7):
@@ -226,17 +223,17 @@ def test_nearest_replaces_the_true_nearest_in_each_buffer(shape, dtype, offset, 
         assert torch.equal(torch.stack([block for block, _, _ in store.items(name)]), torch.stack(held))
 
 
-@pytest.mark.parametrize("size", [1 << 16, 70_001, 200_002])
-def test_products_of_bfloat16_blocks_take_in_each_element_with_all_its_bits(size, monkeypatch):
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
-    blocks = torch.randn(4, size, generator=torch.Generator().manual_seed(0)).bfloat16()
-    expected = blocks[1:].double() @ blocks[0].double()
-    assert dot_products(blocks[0], list(blocks[1:])) == pytest.approx(expected.tolist(), abs=2e-3)
+@pytest.mark.compat
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1 << 16, 70_001, 1_351_680])
+def test_products_of_blocks_are_as_good_as_float32(size, dtype):
+    first, second = torch.randn(2, size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert dot_product(first, second) == pytest.approx(float(first.double() @ second.double()), abs=5e-3)
+    assert dot_product(first, first) == pytest.approx(float(first.double().square().sum()), rel=1e-5)
 
 
 @pytest.mark.filterwarnings("error")
-def test_nearest_copes_with_products_that_overflow(monkeypatch):
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX512")
+def test_nearest_copes_with_products_that_overflow():
     store = open_store(Blocks(names=("a",), shape=LARGE, dtype=torch.bfloat16), capacity=2, replacement="nearest")
     for value in (-(2.0**60), 2.0**60, 2.0**60):
         store.add({"a": torch.full(LARGE, value)}, timesteps=0, places=0)
