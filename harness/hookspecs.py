@@ -14,7 +14,7 @@ docs/architecture.md has the order in which a run calls these hooks.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -191,12 +191,13 @@ def harness_save_state(folder: Path, groups: Mapping[str, Group]) -> None:
 
 
 @hookspec
-def harness_finish_state(folder: Path, dropped: bool) -> None:
-    """Write what `harness_save_state` has left for later, as it was then. The checkpoint is not whole before that.
+def harness_defer_state(folder: Path) -> Callable[[bool], None] | None:
+    """Return a function that writes, in the background, what the next `harness_save_state` into `folder` leaves to it.
 
-    Called on every rank after each `harness_save_state`, with the same `folder`, in the thread that writes checkpoints.
-    Training goes on meanwhile, so it may not communicate. If the checkpoint is `dropped`, there is nothing to write,
-    and the plugin only lets go of what it kept for it.
+    Called on every rank right before that, and only for a checkpoint of the run: anyone else who saves the plugin's
+    state expects it whole at once. The function runs in the thread that writes checkpoints, and this one is not whole
+    before it returns. Training goes on meanwhile, so it may not communicate. Its argument is false if the checkpoint
+    is dropped: then it writes nothing, and only lets go of what the plugin kept for it.
     """
 
 

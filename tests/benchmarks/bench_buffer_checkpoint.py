@@ -30,10 +30,8 @@ class EitherWay(GatherBuffer):
     waits = False
 
     @harness.hookimpl
-    def harness_save_state(self, folder, groups):
-        super().harness_save_state(folder, groups)
-        if self.waits:
-            self.harness_finish_state(dropped=False)
+    def harness_defer_state(self, folder):
+        return None if self.waits else super().harness_defer_state(folder)
 
 
 class Recycler(LightningModule):

@@ -312,12 +312,17 @@ def test_an_index_can_draw_too():
     assert not cannot_draw(Table(), [Noise()])
 
 
+class Noisy(Table):
+    def __getitem__(self, index):
+        return draw(10 * index)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_subset_of_a_subset_draws_the_same_in_batches_of_any_size(workers):
     def seen(dataset, batch_size):
         loader = DataLoader(dataset, batch_size, num_workers=workers, collate_fn=list)
         return [each for batch in fit(loader, max_epochs=1, pipeline={"seed": 1}).seen for each in batch]
 
-    table = Fetching(lambda self, index: draw(10 * index))
+    table = Noisy()
     nested = Subset(Subset(table, range(0, SIZE, 2)), range(1, SIZE // 2, 2))
     assert seen(nested, 2) == seen(nested, 6) == seen(Subset(table, range(2, SIZE, 4)), 1)

@@ -65,10 +65,13 @@ class CountsValidation(Callback):
         self.unwritten = str(groups["world"].rank), str(self.batches)
 
     @harness.hookimpl
-    def harness_finish_state(self, folder, dropped):
-        (name, text), self.unwritten = self.unwritten, None
-        if not dropped:
-            (folder / name).write_text(text)
+    def harness_defer_state(self, folder):
+        def finish(wanted):
+            (name, text), self.unwritten = self.unwritten, None
+            if wanted:
+                (folder / name).write_text(text)
+
+        return finish
 
     @harness.hookimpl
     def harness_load_state(self, folder, groups):

@@ -50,6 +50,7 @@ class Writer:
         self._saving: Future[None] | None = None
         self._released = threading.Event()
         self._copies: dict[str, Tensor] = {}
+        self._deferred: list[Callable[[bool], None]] = []
         self._checked = self._settings.allow_pickle
 
     def save(
@@ -108,13 +109,15 @@ class Writer:
             self._thread.join()
 
     def _save_plugins(self, parent: Path) -> None:
+        deferring = self._context.hook.each("harness_defer_state")
+        self._deferred = [finish for name, defer in deferring.items() for finish in defer(folder=parent / name)]
         for name, save in self._context.hook.each("harness_save_state").items():
             (parent / name).mkdir(parents=True, exist_ok=True)
             save(folder=parent / name, groups=self._context.groups)
 
-    def _finish_plugins(self, parent: Path, *, dropped: bool) -> None:
-        for name, finish in self._context.hook.each("harness_finish_state").items():
-            finish(folder=parent / name, dropped=dropped)
+    def _finish_plugins(self, *, wanted: bool) -> None:
+        for finish in self._deferred:
+            finish(wanted)
 
     def _copy(self, state: dict[str, Any], named: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> Any:
         """Copy this rank's tensors to the host, and return `state` with placeholders in their place."""
@@ -156,7 +159,7 @@ class Writer:
                 self._write(manifest, partial, files)
                 self._stop_job(manifest.step)
             else:
-                self._finish_plugins(partial / folder.PLUGINS, dropped=True)
+                self._finish_plugins(wanted=False)
                 if self._world.rank == 0:
                     _remove(partial)
         except BaseException as error:  # noqa: BLE001 - raised by `wait`; its peers may be waiting for this thread
@@ -184,7 +187,7 @@ class Writer:
     def _write(self, manifest: folder.Manifest, partial: Path, files: dict[Path, bytes]) -> None:
         with self._explaining(partial):
             # This comes before the collectives below, so that rank 0 finds every rank's files complete.
-            self._finish_plugins(partial / folder.PLUGINS, dropped=False)
+            self._finish_plugins(wanted=True)
             for path, content in files.items():
                 path.write_bytes(content)
             # Copying ahead is for tensors on a GPU, and would start CUDA on device 0 in this thread.

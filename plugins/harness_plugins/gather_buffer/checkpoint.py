@@ -77,8 +77,7 @@ def save(contents: Contents, folder: Path, *, rank: int, world: int, arrangement
     )
     columns = {name: contents.records[name][slots] for name in _LABEL_FIELDS}
     save_file(columns, folder / f"rank-{rank}.safetensors", metadata={"header": json.dumps(asdict(header))})
-    contents.snapshot = Snapshot(contents.slab, slots, folder / f"rank-{rank}.blocks")
-    return contents.snapshot
+    return Snapshot(contents.slab, slots, folder / f"rank-{rank}.blocks")
 
 
 def select(contents: Contents, folder: Path, *, sharers: Sequence[int], arrangement: str) -> Selection:

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,6 +70,7 @@ class GatherBuffer:
         self._planned = False
         self._opened: _Opened | None = None
         self._saved: Path | None = None
+        self._deferred: Path | None = None
         self._snapshot: Snapshot | None = None
         self._step = 0
         self._dry_run: DryRun | None = None
@@ -132,19 +133,27 @@ class GatherBuffer:
         opened = self._opened
         if opened is not None:
             rank, world, step = _rank(groups), groups["world"].size, opened.store.step
-            self._snapshot = checkpoint.save(
+            snapshot = checkpoint.save(
                 opened.contents, folder, rank=rank, world=world, arrangement=opened.arrangement, step=step
             )
+            if folder == self._deferred:
+                self._snapshot = opened.contents.snapshot = snapshot
+            else:
+                snapshot.write()
 
     @hookimpl
-    def harness_finish_state(self, dropped: bool) -> None:
-        snapshot, self._snapshot = self._snapshot, None
+    def harness_defer_state(self, folder: Path) -> Callable[[bool], None]:
+        self._deferred = folder
+        return self._finish_saving
+
+    def _finish_saving(self, wanted: bool) -> None:
+        snapshot, self._snapshot, self._deferred = self._snapshot, None, None
         if snapshot is None:
             return
-        if dropped:
-            snapshot.drop()
-        else:
+        if wanted:
             snapshot.write()
+        else:
+            snapshot.drop()
 
     @hookimpl
     def harness_load_state(self, folder: Path) -> None:

@@ -36,15 +36,12 @@ class Run:
         return train(self.store, self.context, steps)
 
     def save(self, folder):
-        self.begin_saving(folder)
-        self.finish_saving(folder)
+        self.context.hook.harness_save_state(folder=folder, groups=self.context.groups)
         self.context.groups["world"].barrier()
 
     def begin_saving(self, folder):
+        (self.finish_saving,) = self.context.hook.harness_defer_state(folder=folder)
         self.context.hook.harness_save_state(folder=folder, groups=self.context.groups)
-
-    def finish_saving(self, folder, dropped=False):
-        self.context.hook.harness_finish_state(folder=folder, dropped=dropped)
 
 
 def stop_and_continue(context, folder, cases):
@@ -95,7 +92,7 @@ def train_while_saving(context, folder):
         ):
             saving.begin_saving(path)
             draws = saving.train(range(4, 7)) if start == "late" else {}
-            written = background.submit(saving.finish_saving, path)
+            written = background.submit(saving.finish_saving, True)
             draws |= saving.train(range(saving.store.step, 12))
             written.result()
         saving.context.groups["world"].barrier()
@@ -128,7 +125,7 @@ def test_a_checkpoint_takes_memory_for_one_more_step(tmp_path):
     for _ in range(3):
         run.begin_saving(tmp_path)
         replace_all()
-        run.finish_saving(tmp_path)
+        run.finish_saving(True)
     assert slab_pss() - before <= 2 * megabyte + 2 * megabyte  # the second term is a huge page
 
 
@@ -136,7 +133,7 @@ def test_nothing_is_written_for_a_checkpoint_that_is_dropped(tmp_path):
     run = Run()
     run.train(range(4))
     run.begin_saving(tmp_path)
-    run.finish_saving(tmp_path, dropped=True)
+    run.finish_saving(False)
     run.train(range(4, 8))
     assert (tmp_path / "rank-0.blocks").stat().st_size == 0
 
@@ -150,7 +147,7 @@ def test_a_full_disk_fails_the_checkpoint_and_does_not_hold_up_training(tmp_path
     with mock.patch("os.pwritev", side_effect=once, wraps=os.pwritev):
         run.train(range(4, 4 + steps_before))
         with pytest.raises(OSError, match="No space"):
-            run.finish_saving(tmp_path)
+            run.finish_saving(True)
     run.train(range(4 + steps_before, 10))
     assert contents(run.store) == contents(unbroken.store)
 

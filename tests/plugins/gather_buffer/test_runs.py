@@ -159,12 +159,12 @@ class SlowDisk:
     def harness_callbacks(self):
         return [LambdaCallback(on_train_batch_start=lambda *_: self.steps.release())]
 
-    @harness.hookimpl
-    def harness_save_state(self):
-        self.steps = threading.Semaphore(0)
-
     @harness.hookimpl(tryfirst=True)
-    def harness_finish_state(self, folder):
+    def harness_defer_state(self, folder):
+        self.steps = threading.Semaphore(0)
+        return lambda _: self.hold_up(folder)
+
+    def hold_up(self, folder):
         for _ in range(4):
             self.steps.acquire(timeout=10)
         if folder.parents[1].name == "step-00000016.partial":
