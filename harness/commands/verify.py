@@ -24,6 +24,7 @@ from harness.launch.supervisor import Outcome
 from harness.pipeline import CheckpointSettings, Pipeline, Stage, Target
 from harness.training import tensors
 from harness.training.context import context
+from harness.training.fingerprints import has_values
 
 _LOSS = "__loss__"
 _MANUAL = ".manual"
@@ -53,6 +54,12 @@ class Step:
     def gradient_difference(self) -> float:
         return math.hypot(*self.gradients.values())
 
+    @property
+    def difference(self) -> float:
+        """The larger of the two. One that is not a number counts as infinite."""
+        both = self.loss_difference, self.gradient_difference
+        return math.inf if any(map(math.isnan, both)) else max(both)
+
 
 def choose(pipeline: Pipeline, name: str | None) -> Stage:
     fits = {stage.name: stage for stage in pipeline.stages if stage.action == "fit"}
@@ -66,27 +73,40 @@ def compare(pipeline: Pipeline, stage: Stage, steps: int, *, dropout: bool = Tru
     if detect(pipeline).kind != "local":
         raise PipelineError("verify runs on one node; give trainer.num_nodes=1, and start it without torchrun or srun")
     scratch, position = pipeline.output_dir, pipeline.stages.index(stage)
+    stages = [replace(each, scratch=True) for each in pipeline.stages]
+    earlier = [_shorten(each, 2) if each.action == "fit" else each for each in stages[:position]]
+    on_layout = _recorded(_shorten(stages[position], steps), _Recorder(scratch / ".layout", dropout))
+    outcome = launch(replace(pipeline, stages=(*earlier, on_layout)), quiet=True)
+    if not outcome.status:
+        outcome = _on_one_process(pipeline, stage, steps, _Recorder(scratch / ".reference", dropout))
+    return outcome if outcome.status else _differences(scratch / ".layout")
+
+
+def rounding(pipeline: Pipeline, stage: Stage, steps: int, *, dropout: bool = True) -> list[Step] | Outcome:
+    """After `compare`: how much one process differs from itself once its weights change in their last bit.
+
+    Another layout adds in another order, which is a change of that size. It shows as a far larger one where a gradient
+    is a small difference of large terms, as in distillation.
+    """
+    folder = pipeline.output_dir / ".nudged"
+    outcome = _on_one_process(pipeline, stage, steps, _Recorder(folder, dropout, nudges=True))
+    return outcome if outcome.status else _differences(folder)
+
+
+def _on_one_process(pipeline: Pipeline, stage: Stage, steps: int, recorder: "_Recorder") -> Outcome:
+    scratch, position = pipeline.output_dir, pipeline.stages.index(stage)
     pipeline = replace(pipeline, stages=tuple(replace(each, scratch=True) for each in pipeline.stages))
-    stage = pipeline.stages[position]
     layout = planning.plan(pipeline)[position].layout
     replicas = len(layout["dp"][0])
-    earlier = [_shorten(each, 2) if each.action == "fit" else each for each in pipeline.stages[:position]]
-    on_layout = _recorded(_shorten(stage, steps), scratch / ".layout", dropout)
-    outcome = launch(replace(pipeline, stages=(*earlier, on_layout)), quiet=True)
-    if outcome.status:
-        return outcome
     shutil.rmtree(scratch / stage.name)
-    alone = _recorded(_shorten(stage, steps), scratch / ".reference", dropout)
+    alone = _recorded(_shorten(pipeline.stages[position], steps), recorder)
     scaled = {"accumulate_grad_batches": replicas * (stage.trainer.get("accumulate_grad_batches") or 1)}
     if type(limit := stage.trainer.get("limit_train_batches")) is int:
         scaled["limit_train_batches"] = replicas * limit
     if not (scratch / _MANUAL).exists():  # such a module gets the replicas' batches joined into one instead
         alone = replace(alone, trainer={**alone.trainer, **scaled})
     one = pipeline.devices[:1] if isinstance(pipeline.devices, tuple) else 1
-    outcome = launch(replace(pipeline, stages=(alone,), devices=one), stands_for=layout, quiet=True)
-    if outcome.status:
-        return outcome
-    return [_difference(path, scratch / ".reference" / path.name) for path in sorted((scratch / ".layout").iterdir())]
+    return launch(replace(pipeline, stages=(alone,), devices=one), stands_for=layout, quiet=True)
 
 
 def default_tolerance(stage: Stage) -> float:
@@ -131,8 +151,12 @@ def _shorten(stage: Stage, steps: int) -> Stage:
     return replace(stage, trainer=trainer, checkpoint=checkpoint, ckpt_path=None)
 
 
-def _recorded(stage: Stage, folder: Path, dropout: bool) -> Stage:
-    return replace(stage, plugins={**stage.plugins, "verify": _Recorder(folder, dropout)})
+def _recorded(stage: Stage, recorder: "_Recorder") -> Stage:
+    return replace(stage, plugins={**stage.plugins, "verify": recorder})
+
+
+def _differences(folder: Path) -> list[Step]:
+    return [_difference(path, folder.parent / ".reference" / path.name) for path in sorted(folder.iterdir())]
 
 
 def _difference(ours: Path, reference: Path) -> Step:
@@ -148,8 +172,8 @@ def _difference(ours: Path, reference: Path) -> Step:
 class _Recorder(Callback):
     """Writes each step's loss, as a mean over the ranks, and its whole gradients."""
 
-    def __init__(self, folder: Path, dropout: bool) -> None:
-        self._folder, self._dropout = folder, dropout
+    def __init__(self, folder: Path, dropout: bool, *, nudges: bool = False) -> None:
+        self._folder, self._dropout, self._nudges = folder, dropout, nudges
         self._loss = torch.zeros((), dtype=torch.float64)
         self._steps = 0
 
@@ -168,8 +192,11 @@ class _Recorder(Callback):
             lines = [f"the model has {kind} layers, whose result depends on how batches are split\n" for kind in kinds]
             (self._folder.parent / ".suspects").write_text("".join(sorted(lines)))
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         disable_tf32()  # here, since a module may turn it on in any earlier hook
+        if self._nudges:  # Only now, since a module may copy weights in its own `on_train_start`.
+            _nudge(pl_module)
+            self._nudges = False
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         self._loss += loss.detach().double().cpu().reshape(())
@@ -188,6 +215,17 @@ class _Recorder(Callback):
             safetensors.torch.save_file(record, self._folder / f"{self._steps:06d}.safetensors")
         self._steps += 1
         self._loss = torch.zeros((), dtype=torch.float64)
+
+
+@torch.no_grad()
+def _nudge(module: nn.Module) -> None:
+    """Move each weight up or down by about its last bit. The global generator is left as it is."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in module.parameters():
+        if has_values(parameter) and parameter.is_floating_point() and parameter.element_size() > 1:
+            values = tensors.local(parameter)
+            signs = torch.randint(2, values.shape, generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
+            values.add_(values * signs.to(values.device), alpha=torch.finfo(values.dtype).eps)
 
 
 def _turn_dropout_off(module: nn.Module) -> None:

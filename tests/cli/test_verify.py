@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from lightning.pytorch import LightningModule
@@ -36,6 +38,37 @@ def test_a_loss_that_depends_on_the_rank_fails_with_its_parameter(tmp_path):
     assert result.status == 1
     assert "at step 0, first in the gradient of net.3.bias" in result.output
     assert "depends on the rank" in result.output
+
+
+class Matching(Net):
+    """Learns from a copy of itself that is `gap` away, so its gradient is a difference of near-equal terms."""
+
+    def __init__(self, gap: float, bias: float = 0.0):
+        super().__init__()
+        self.bias, self.teacher = bias, copy.deepcopy(self.net).requires_grad_(False)
+        self.teacher[3].weight.mul_(1 + gap)
+
+    def training_step(self, batch, batch_idx):
+        # Each replica rounds in its own way, as kernels do for batches of another shape.
+        rounded = batch["x"] * (1 + 2**-23 * self.global_rank)
+        loss = (self.net(rounded) - self.teacher(batch["x"])).square().mean()
+        return loss * (1 + self.bias * self.global_rank)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ({"gap": 1e-3}, "cannot be compared to 1e-05"),
+        ({"gap": 1e-3, "bias": 2e-4}, "cannot be compared to 1e-05"),
+        ({"gap": 1e-3, "bias": 0.02}, "The layout changes the result"),
+        ({"gap": 1.0, "bias": 2e-4}, "The layout changes the result"),
+    ],
+    ids=["rounding", "a fault that rounding hides", "a fault beside rounding", "a small fault"],
+)
+def test_rounding_is_named_as_a_cause_but_passes_nothing(tmp_path, model, words):
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Matching, **model)), "--steps", 1)
+    assert result.status == 1, result.output
+    assert words in result.output
 
 
 def test_dropout_is_named_as_the_likely_cause(tmp_path):
