@@ -109,8 +109,15 @@ class Sources:
         """Its parameters are on `meta`."""
         from accelerate import init_empty_weights
 
-        with init_empty_weights():  # it draws from the global generator just as `from_pretrained` does
-            model: WanTransformer3DModel = WanTransformer3DModel.from_config(self._config(part)).float()
+        # This draws from the global generator just as `from_pretrained` does, which builds in float32 under any
+        # precision. So the adapters that are drawn next do not depend on whether the model is sharded.
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            with init_empty_weights():
+                model: WanTransformer3DModel = WanTransformer3DModel.from_config(self._config(part))
+        finally:
+            torch.set_default_dtype(default)
         return model
 
     def _empty_text_encoder(self, dtype: torch.dtype) -> Any:
