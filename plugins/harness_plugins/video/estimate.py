@@ -15,12 +15,13 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness_plugins.video.cache.module import LatentCache
-from harness_plugins.video.data import VideoData
+from harness_plugins.video.data import VideoData, collate
 from harness_plugins.video.distill.estimate import LongestUpdates
 from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.finetune import VideoFinetune
 from harness_plugins.video.module import VideoDiffusion
 from harness_plugins.video.recipes.base import Recipe
+from harness_plugins.video.rollout.prompts import PromptData, prompt_item
 from harness_plugins.video.wan import mapped
 from harness_plugins.video.wan.attention import Cached
 from harness_plugins.video.wan.encoders import WithEncoders
@@ -44,6 +45,9 @@ def stand_in(dry_run: harness.DryRun) -> list[Callback]:
     if not isinstance(module, Recipe):
         return []
     module.start_from, module.writes_rollouts = [], False
+    if type(data) is PromptData and not data.source.exists():
+        loader = partial(_blank_prompts, data, module.rollout.given)
+        vars(data).update(train_dataloader=loader, predict_dataloader=loader)
     if isinstance(module, VideoFinetune):
         return [_OneClip(module, dry_run), _StateOfBothExperts()]
     if isinstance(module, VideoDistillation):
@@ -163,6 +167,17 @@ class _BlankClips:
     @property
     def _prompts(self) -> tuple[str, ...]:
         return ("", *(self._cache.prompts if self._cache else ()))
+
+
+def _blank_prompts(data: PromptData, given: int) -> DataLoader[Any]:
+    """Stands for a source that is not on this machine."""
+
+    def batch(indices: Sequence[int]) -> Any:
+        video = torch.empty(3, given, data.height, data.width, dtype=torch.float32)
+        return collate([prompt_item(str(index), f"{_CAPTION} {index}", video, data.shot_frames) for index in indices])
+
+    indices: Any = range(_CLIPS)
+    return DataLoader(indices, data.batch_size, collate_fn=batch)
 
 
 def _conditions(module: WithEncoders, latents: Tensor) -> dict[str, Tensor]:

@@ -19,6 +19,13 @@ def test_every_stage_fits_80_gb(tmp_path, name, nodes, billions):
     assert stages["train"]["by_kind"]["step_flops"]["attention"] > 1e14
 
 
+@pytest.mark.timeout(600)
+def test_distillation_fits_8_gpus_of_80_gb_before_there_is_a_causal_run_or_a_prompt(tmp_path):
+    stages = estimated("wan-distill", f"model.pretrained={save_configs(tmp_path, 'wan-5b')}", "--gpu-memory", "80GB")
+    assert {(stage["fits"], stage["problem"]) for stage in stages.values()} == {(True, None)}
+    assert stages["distill"]["by_kind"]["step_flops"]["attention"] > 1e16
+
+
 def test_fine_tuning_counts_both_experts_and_every_step_of_every_clip(a14b_i2v, i2v):
     def stage(name, model, **rollout):
         sizes = {"height": 16, "width": 16, "frames": 5, "min_frames": 5, "buckets": None}
