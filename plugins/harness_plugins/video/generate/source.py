@@ -21,6 +21,7 @@ WAN_5B_STRIDE = 16
 _PATHS = ("pretrained", "start_from", "longlive")
 """The arguments of a recipe that may name files."""
 _CLASS_KEYS = ("_target_", "class_path")
+_DISTILLATION = "harness_plugins.video.VideoDistillation"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Source:
     """The `height` and `width` that it was trained on, if they are known."""
     has_other_ratios: bool = False
     """Whether it was also trained on other shapes of that area."""
-    weights: dict[str, str] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)
     """A stage's `weights_from`, if it needs one."""
     plugins: dict[str, Any] = field(default_factory=dict)
     hub_records: tuple[Path, ...] = ()
@@ -106,6 +107,9 @@ def _of_run(run: Path, name: str | None, pick: str) -> Source:
     sys.path.extend(path for path in surroundings.get("import_paths", ()) if path not in sys.path)
     started_in = Path(surroundings.get("working_directory", "."))
     model |= {key: _map_text(model[key], lambda text: _found_in(started_in, text)) for key in _PATHS if key in model}
+    if isinstance(teacher := model.get("teacher"), Mapping) and "start_from" in teacher:
+        files = _map_text(teacher["start_from"], lambda text: _found_in(started_in, text))
+        model["teacher"] = {**teacher, "start_from": files}
 
     settings = record["settings"]
     # A plugin that changed the model in training must do so again, unless it says that it may come and go.
@@ -116,10 +120,17 @@ def _of_run(run: Path, name: str | None, pick: str) -> Source:
         precision=_merged(pipeline.get("trainer"), own.get("trainer")).get("precision", "32-true"),
         size={side: value for side, value in size.items() if isinstance(value, int)},
         has_other_ratios=_has_other_ratios(settings),
-        weights={"weights_from": as_text(f"{stage}:{pick}")},
+        weights={"weights_from": _needed_parts(model, as_text(f"{stage}:{pick}"))},
         plugins={plugin: plugins.get(plugin) for plugin in needed},
         hub_records=tuple(run.glob("hub-*.json")),
     )
+
+
+def _needed_parts(model: Mapping[str, Any], source: str) -> str | dict[str, str]:
+    """Sampling needs neither a distilled run's teacher nor its critic, each of which is as large as the student."""
+    if model.get("_target_") != _DISTILLATION:  # A subclass may have trained parts of its own.
+        return source
+    return dict.fromkeys(["transformer", "vae"] if model.get("vae") else ["transformer"], source)
 
 
 def _has_other_ratios(settings: Mapping[str, Any]) -> bool:
