@@ -56,6 +56,8 @@ def read(path: Path, entries: Sequence[str]) -> Contents:
 def _files_in(folder: Path) -> list[Path]:
     if files := mapped.files_in(folder):
         return files
+    if (folder / "run.json").is_file() or (folder / "stage.json").is_file():
+        raise Unusable("is the folder of a run or a stage; name it in `weights_from`, or export it and name the export")
     found = sorted(file for file in folder.glob("*.safetensors") if not file.name.startswith("."))
     if len(found) != 1:
         raise Unusable(f"holds {len(found)} safetensors files and no index of them; name one file")
