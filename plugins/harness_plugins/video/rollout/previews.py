@@ -27,14 +27,12 @@ def videos_of(data: object) -> VideoData | None:
 
 
 def fixed_prompts(settings: Rollout, data: object) -> list[VideoItem]:
-    """The prompts that `settings` names for previews, in the size of the clips of the data module `data`."""
+    """The prompts that `settings` names for previews, in the size of the videos of the data module `data`."""
     if not settings.preview_prompts and settings.preview_source is None:
         return []
-    videos = videos_of(data)
+    videos = data if isinstance(data, PromptData) else videos_of(data)
     if videos is None:
-        message = (
-            "these take the size of the clips, which only VideoData and LatentCache state; use one, or remove this"
-        )
+        message = "these take their size from VideoData, LatentCache or PromptData; use one of those, or remove this"
         name = "preview_prompts" if settings.preview_prompts else "preview_source"
         raise harness.PipelineError(message, key=f"model.rollout.{name}")
     no_frames = torch.zeros(3, 0, videos.height, videos.width)
@@ -73,14 +71,14 @@ def share_of(items: Sequence[VideoItem], replicas: harness.Group) -> Iterator[tu
 def validate_in_any_case(data: Any) -> None:
     """Give `data` a validation batch without samples if it has none: else Lightning would not validate, or preview."""
     own, videos = data.val_dataloader, videos_of(data)
-    assert videos is not None
+    size = data.batch_size if videos is None else videos.eval_batch_size
 
     def val_dataloader() -> Any:
         loaders = own()
         if loaders != []:
             return loaders
         # As large as a real batch, which replicas may have to split.
-        nothing: Any = [None] * videos.eval_batch_size
-        return DataLoader(nothing, videos.eval_batch_size, collate_fn=lambda _: {"name": []})
+        nothing: Any = [None] * size
+        return DataLoader(nothing, size, collate_fn=lambda _: {"name": []})
 
     data.val_dataloader = val_dataloader

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -139,15 +140,23 @@ class PromptData(LightningDataModule):
     def train_dataloader(self) -> DataLoader[VideoItem]:
         return self._loader(shuffle=True)
 
+    def val_dataloader(self) -> list[DataLoader[VideoItem]]:
+        """No prompts are held out, so a validation within training rolls out the fixed previews and nothing else."""
+        if self.trainer is not None and self.trainer.state.fn != "fit":
+            message = "prompts have no validation set; use VideoData, or `action: predict`"
+            raise harness.PipelineError(message, key="data")
+        warnings.filterwarnings("ignore", r"Total length of `\w+` across ranks is zero")
+        return []
+
     def predict_dataloader(self) -> DataLoader[VideoItem]:
         return self._loader(shuffle=False)
 
     def _loader(self, *, shuffle: bool) -> DataLoader[VideoItem]:
-        prompts, warnings = self._read()
+        prompts, remarks = self._read()
         # The checks before a run and every rank read the same files, so warn only here and on one rank.
         if self.trainer is None or self.trainer.is_global_zero:
-            for warning in warnings:
-                logger.warning("%s", warning)
+            for remark in remarks:
+                logger.warning("%s", remark)
         dataset = _PromptDataset(prompts, self.height, self.width, self.shot_frames)
         return DataLoader(dataset, self.batch_size, shuffle, collate_fn=collate)
 
