@@ -14,6 +14,7 @@ from harness_plugins.video.cache.module import LatentCache
 from harness_plugins.video.clip_checks import check_buckets, warn_of_cut_captions, warn_of_lost_shots
 from harness_plugins.video.data import VideoData, check_inputs
 from harness_plugins.video.demo.orbits import OrbitData
+from harness_plugins.video.distill import checks as distillation
 from harness_plugins.video.distill.module import VideoDistillation
 from harness_plugins.video.recipes.base import Recipe
 from harness_plugins.video.rollout.previews import fixed_prompts, videos_of
@@ -44,6 +45,12 @@ def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: in
         module.check_length(geometry, data.frames, sp, f"{key}.frames")
         module.check_length(geometry, min(data.frames, data.eval_frames), sp, f"{key}.eval_frames")
     check_buckets(stage, module, geometry, sp, data, key)
+    if isinstance(module, VideoDistillation) and stage.action == "fit":
+        shortest = {"frames": data.frames, "buckets.frames": min(data.lengths), "min_frames": target.get("min_frames")}
+        for name, frames in shortest.items():
+            distillation.check_given(module.rollout.given, frames or data.frames, f"{key}.{name}")
+    if isinstance(module, VideoDistillation) and builds(stage.data, LatentCache):
+        distillation.check_cached_prefix(module.rollout, data.cut_prefix)
     if module.rollout.given > data.eval_frames:
         message = f"clips have only {data.eval_frames} frames; lower this, or raise `{key}.eval_frames`"
         raise harness.PipelineError(message, key="model.rollout.given")
@@ -60,6 +67,8 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         module.check_model(module.variant, module.geometry)
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
         check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
+        if isinstance(module, VideoDistillation) and stage.action == "fit":
+            distillation.warn_of_unfit_teacher(module, stage)
         if builds(stage.data, PromptData):
             prompts: PromptData = stage.data.build()
             _check_prompts(prompts, module.rollout.given)
@@ -67,6 +76,8 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
             items = (prompt_item(each.name, each.text, no_frames, prompts.shot_frames) for each in prompts.prompts())
             warn_of_lost_shots(items, module, in_training=stage.action == "fit")
             _check_captions(stage, ((each.name, shot) for each in prompts.prompts() for shot in each.shots))
+            if stage.action == "fit":
+                warn_of_lost_shots(fixed_prompts(module.rollout, prompts), module)
             return prompts.fingerprint()
         if stage.action in ("fit", "validate"):
             data = stage.data.build() if builds(stage.data, VideoData, LatentCache) else None

@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
-from safetensors.torch import load_file
+from lightning.pytorch.plugins import MixedPrecision
+from safetensors.torch import load_file, save_file
 
 from harness.testing import load_weights
-from harness_plugins.video import VideoDistillation
+from harness_plugins.video import LatentCache, LatentEncoder, VideoData, VideoDistillation
+from tests.plugins.video import tiny
 from tests.plugins.video.tiny import assert_verified, settings
 from tests.support import assert_same_weights, harness_cli, read_metrics, run_ok, target
 
@@ -39,6 +41,7 @@ checkpoint: {every_n_steps: 1}
 """
 LORA = {"model__lora": {"rank": 2}}
 BIDIRECTIONAL = {"model__teacher__attention": "bidirectional"}
+BRIEF = {"trainer__max_steps": 1, "model__critic_updates": 1, "model__longest_rollout": None, "data__height": 16}
 SMALL = settings(data__height=32, data__width=16, trainer__precision="32-true")
 LAYOUTS = {
     "dp 2": (2, {}),
@@ -68,6 +71,20 @@ class Parted(VideoDistillation):
             each.mul_(0.7).add_(0.05)
 
 
+class Linear(Parted):
+    """With SGD, equal weights mean equal gradients. AdamW would hide a wrong factor, and magnify rounding."""
+
+    def configure_optimizers(self):
+        optimizers = [
+            torch.optim.SGD(each.param_groups[0]["params"], 0.1) for each in super().configure_optimizers()[0]
+        ]
+        return optimizers, [torch.optim.lr_scheduler.ConstantLR(each, 1.0) for each in optimizers]
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.max_grad_norm = None
+
+
 class Kill(Callback):
     """Kills its rank in the third step, between the critic's updates and the student's, unless that has happened."""
 
@@ -93,6 +110,128 @@ def test_the_layout_agrees_with_one_process(tmp_path, job, devices, overrides):
     overrides = settings(trainer__devices=devices, **overrides)
     result = harness_cli("verify", *job, *overrides, "--steps", 2, "--tolerance", 1e-5, cwd=tmp_path)
     assert_verified(result, steps=2 * 3)  # Each update of the critic is compared too.
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [{"trainer__devices": 2, "plugins__mesh__fsdp": 2, **LORA}, {"trainer__devices": 4, "plugins__mesh__sp": 2}],
+    ids=["fsdp 2, LoRA", "dp 2 x sp 2"],
+)
+def test_in_64_bits_the_layout_agrees_from_the_real_start(tmp_path, job, overrides):
+    overrides = settings(**BRIEF, **overrides, trainer__precision="64-true")
+    assert_verified(harness_cli("verify", *job, *overrides, "--steps", 1, cwd=tmp_path), steps=2)
+
+
+def test_micro_batches_add_up_to_the_whole_batch(tmp_path, job):
+    (tmp_path / "distill.yaml").write_text(PIPELINE.replace(RECIPE, target(Linear)["_target_"]))
+    whole = BRIEF | {"data__batch_size": 3}
+    run_ok(*job, *settings(**whole), cwd=tmp_path)
+    (expected,) = read_metrics(tmp_path / "run/fit")
+    # Without padding, one of the two ranks has a sample less than the other.
+    uneven = {"trainer__devices": 2, "plugins__mesh__fsdp": 2, "data__batch_size": 2}
+    uneven |= {"plugins__shard_padding": {"remainder": "uneven"}}
+    for size, changes in ((2, {}), (1, uneven)):
+        folder = tmp_path / f"by-{size}"
+        run_ok(*job, *settings(**whole | changes, model__micro_batch_size=size, output_dir=folder), cwd=tmp_path)
+        assert_same_weights(folder, tmp_path / "run", atol=1e-6)
+        assert read_metrics(folder / "fit") == [pytest.approx(expected, rel=1e-5)]
+    moved = load_weights(tmp_path / "run")["transformer.proj_out.weight"] - tiny.transformer().proj_out.weight
+    assert moved.abs().max() > 1e-4
+
+
+def test_compiled_blocks_follow_the_adapter_that_is_on(tmp_path, job):
+    (tmp_path / "distill.yaml").write_text(PIPELINE.replace(RECIPE, target(Linear)["_target_"]))
+    job += settings(**BRIEF | {"trainer__max_steps": 2}, **LORA)
+    run_ok(*job, cwd=tmp_path)
+    run_ok(*job, *settings(output_dir="compiled", plugins__compile={"backend": "eager"}), cwd=tmp_path)
+    assert_same_weights(tmp_path / "compiled", tmp_path / "run", atol=1e-6)
+
+
+def test_in_fp16_both_updates_are_unscaled(tmp_path, job):
+    (tmp_path / "distill.yaml").write_text(PIPELINE.replace(RECIPE, target(Linear)["_target_"]))
+    job += settings(**BRIEF)
+    run_ok(*job, cwd=tmp_path)
+    scaler = target(torch.amp.GradScaler, device="cpu", init_scale=256)
+    fp16 = target(MixedPrecision, precision="16-mixed", device="cpu", scaler=scaler)
+    run_ok(*job, *settings(output_dir="fp16", trainer__plugins=[fp16]), cwd=tmp_path)
+    found, expected = load_weights(tmp_path / "fp16"), load_weights(tmp_path / "run")
+    base = tiny.transformer().proj_out.weight
+    for role, start in (("transformer", base), ("critic", 0.7 * base + 0.05)):
+        name = f"{role}.proj_out.weight"
+        assert 0 < (found[name] - expected[name]).norm() < 0.02 * (expected[name] - start).norm()
+
+
+def test_the_latent_cache_trains_as_its_clips_do(tmp_path, job, wan21):
+    """Its training clips come without the teacher's negative prompt, and with the data's own prefix at cuts."""
+    video, caption = tmp_path / "clips/video/film", tmp_path / "clips/caption/film"
+    video.mkdir(parents=True)
+    caption.mkdir(parents=True)
+    tiny.save_clips(tmp_path, [5, 8])
+    for number, text in enumerate(["a red wave", "a blue wave"]):
+        (tmp_path / f"clip-{number}.mp4").rename(video / f"{number}.mp4")
+        (caption / f"{number}.json").write_text(json.dumps({"caption": text}))
+    sizes = {"frames": 13, "height": 16, "width": 16, "val_share": 0, "random_crop": False, "num_workers": 0}
+    videos = target(VideoData, root="clips", cut_prefix="grey ", **sizes)
+    changes = {"model__rollout__given": 1, "model__rollout__cut_prefix": "grey "}
+    job += settings(trainer__max_steps=1, model__critic_updates=1, **changes)
+    run_ok(*job, *settings(data=videos), cwd=tmp_path)
+
+    encode = {"action": "predict", "model": target(LatentEncoder, pretrained=wan21), "plugins": {"ema": False}}
+    cache = target(LatentCache, videos=videos, folder="latents")
+    job += settings(output_dir="cached", data=cache, stages={"encode": encode, "fit": {"action": "fit"}})
+    run_ok(*job, cwd=tmp_path)
+    (expected,) = read_metrics(tmp_path / "run/fit")
+    assert read_metrics(tmp_path / "cached/fit") == [pytest.approx(expected, rel=1e-3)]
+
+    result = harness_cli("plan", *job, "data.videos.cut_prefix=blue", cwd=tmp_path)
+    assert result.status == 2
+    assert "set `data.videos.cut_prefix` to the same" in result.output
+
+
+def test_a_teacher_that_an_export_shows_to_be_unfit_is_pointed_out(tmp_path, job):
+    job += settings(**BRIEF, model__start_from="base")
+    (tmp_path / "base").mkdir()
+    save_file(tiny.stock_transformer().state_dict(), tmp_path / "base/weights.safetensors")
+    outputs = {}
+    for recipe in ("VideoDiffusion", "VideoFinetune", "VideoDistillation"):
+        section = {"_target_": f"harness_plugins.video.{recipe}", "start_from": []}
+        (tmp_path / "base/recipe.json").write_text(json.dumps(section))
+        outputs[recipe] = run_ok(*job, cwd=tmp_path)
+    assert "warning: The teacher" not in outputs["VideoDiffusion"]
+    assert "Set `model.teacher.attention: bidirectional`" in outputs["VideoFinetune"]
+    assert "which is itself distilled" in outputs["VideoDistillation"]
+
+    result = harness_cli("run", *job, "output_dir=next", "model.teacher.start_from=run", cwd=tmp_path)
+    assert result.status == 2
+    assert "run is the folder of a run or a stage; name it in `weights_from`" in result.output
+
+
+def test_a_teacher_from_a_file_starts_the_critic_and_sampling_does_without_it(tmp_path, job):
+    weights = {name: 0.5 * each for name, each in tiny.stock_transformer().state_dict().items()}
+    save_file(weights, tmp_path / "teacher.safetensors")
+    changes = {"model__teacher__start_from": "teacher.safetensors", "model__critic_optimizer__lr": 1e-9}
+    assert "stock Wan models" not in run_ok(*job, *settings(**BRIEF, **changes), cwd=tmp_path)
+    trained, name = load_weights(tmp_path / "run"), "blocks.0.attn1.to_q.weight"
+    torch.testing.assert_close(trained[f"critic.{name}"], weights[name], atol=1e-7, rtol=0)
+    torch.testing.assert_close(trained[f"transformer.{name}"], 2 * weights[name], atol=1e-4, rtol=0)
+
+    assert harness_cli("export", "run", "out", cwd=tmp_path).status == 0
+    (tmp_path / "teacher.safetensors").unlink()
+    for source in ("run", "out"):
+        result = harness_cli("generate", source, "a red wave", "-o", f"{source}.mp4", *SMALL, cwd=tmp_path)
+        assert result.status == 0, result.output
+    assert (tmp_path / "run.mp4").read_bytes() == (tmp_path / "out.mp4").read_bytes()
+
+
+def test_a_run_on_prompts_previews_without_changing_its_training(tmp_path, job):
+    job += settings(**BRIEF | {"trainer__max_steps": 2})
+    output = run_ok(*job, cwd=tmp_path)
+    assert "set `model.teacher.attention: bidirectional`" in output
+    assert "across ranks is zero" not in output
+    previews = {"model__rollout__preview_prompts": ["a red wave"], "trainer__val_check_interval": 1}
+    run_ok(*job, *settings(**previews, output_dir="watched"), cwd=tmp_path)
+    assert sorted(each.parent.name for each in tmp_path.glob("watched/fit/previews/*/*.mp4")) == ["step-1", "step-2"]
+    assert_same_weights(tmp_path / "watched", tmp_path / "run")
 
 
 @pytest.mark.parametrize("overrides", [LORA, {"plugins__mesh__fsdp": 2}], ids=["dp 2, LoRA", "fsdp 2"])
@@ -151,12 +290,16 @@ def test_the_quickstart_starts_its_critic_as_the_teachers_stage_and_writes_its_t
     assert (run / "few-steps.png").exists()
 
 
+SHORT_CLIPS = target(VideoData, root=".", frames=13, min_frames=5, height=32, width=16)
 REFUSED = {
     "model.rollout.guidance": {"model__rollout__guidance": 5},
     "model.rollout.timesteps": {"model__rollout__steps": 3},
     "model.scored_frames": {"model__scored_frames": 17},
     "model.longest_rollout": {"model__longest_rollout": 5},
     "model.teacher.start_from": {"model__teacher__start_from": "nowhere.pt"},
+    "trainer.accumulate_grad_batches": {"trainer__accumulate_grad_batches": 2},
+    "trainer.gradient_clip_val": {"trainer__gradient_clip_val": 1},
+    "model.rollout.given": {"model__rollout__given": 9, "data": SHORT_CLIPS},
     "add `teacher:`": {"weights_from": {"transformer": "other.safetensors"}},
 }
 

@@ -1,7 +1,7 @@
 """The LightningModule that distils a block-causal Wan model to a few steps without guidance."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 import harness
 from harness_plugins.video.distill import checks
 from harness_plugins.video.distill.matching import Matching
+from harness_plugins.video.distill.micro_batches import MicroBatch
 from harness_plugins.video.distill.roles import CRITIC, Role, add_critic
 from harness_plugins.video.distill.self_forcing import SelfForcing
 from harness_plugins.video.distill.settings import CriticAdamW, StudentAdamW, StudentRollout, Teacher, TeachersFile
@@ -24,11 +25,10 @@ from harness_plugins.video.recipes.base import Generators, Network, Starts, as_s
 from harness_plugins.video.rollout.causal import block_texts
 from harness_plugins.video.rollout.renoising import RenoisingSampler
 from harness_plugins.video.wan.adapters import LoRA
-from harness_plugins.video.wan.clips import Clips
 from harness_plugins.video.wan.flow import Flow
 from harness_plugins.video.wan.geometry import Geometry
 from harness_plugins.video.wan.sources import Config
-from harness_plugins.video.wan.start_from import Origin
+from harness_plugins.video.wan.start_from import Origin, StartFrom
 from harness_plugins.video.wan.transformer import CausalWanTransformer
 from harness_plugins.video.wan.variant import HIGH
 
@@ -51,12 +51,17 @@ class VideoDistillation(VideoDiffusion):
         scored_frames: How many frames of a rollout the teacher sees, the last: the length that it was trained on.
         longest_rollout: For long tuning, the frames up to which a rollout's length is drawn.
         critic_updates: How many the critic gets for each of the student's.
+        micro_batch_size: How many samples are rolled out at once, while the gradient accumulates. By default all.
         lora: Train adapters on the student and on the critic, not the whole transformers.
         activation_checkpointing: Recompute each layer in the backward pass.
         max_grad_norm: The norm to which each update's gradient is clipped.
     """
 
-    may_change_on_resume = ("activation_checkpointing", *(f"rollout.{name}" for name in _ONLY_FOR_VIDEOS))
+    may_change_on_resume = (
+        "activation_checkpointing",
+        "micro_batch_size",
+        *(f"rollout.{name}" for name in _ONLY_FOR_VIDEOS),
+    )
     ema_ignores = (f"{CRITIC}.*", f"*.{CRITIC}.*")
     teacher: CausalWanTransformer
     critic: CausalWanTransformer
@@ -73,6 +78,7 @@ class VideoDistillation(VideoDiffusion):
         scored_frames: PositiveInt = 125,
         longest_rollout: PositiveInt | None = None,
         critic_updates: PositiveInt = 5,
+        micro_batch_size: PositiveInt | None = None,
         lora: LoRA | None = None,
         activation_checkpointing: bool = False,
         max_grad_norm: PositiveFloat | None = 10.0,
@@ -97,20 +103,25 @@ class VideoDistillation(VideoDiffusion):
         self.teaching, self.critic_adamw = teacher or Teacher(), critic_optimizer or CriticAdamW()
         self.scored_frames, self.longest_rollout = scored_frames, longest_rollout or scored_frames
         self.critic_updates, self.max_grad_norm = critic_updates, max_grad_norm
+        self.micro_batch_size = micro_batch_size
 
     @property
     def shares_weights(self) -> bool:
         """Whether the teacher is the student without its adapters."""
         return self.lora is not None and self.teaching.start_from is None
 
+    @property
+    def teachers_files(self) -> list[StartFrom]:
+        own = self.teaching.start_from
+        return self.start_from if own is None else [TeachersFile(**vars(each)) for each in as_sources(own)]
+
     def teacher_origin(self) -> Origin:
         """What its files hold for the teacher, into whose weights all LoRAs are merged."""
-        own = self.teaching.start_from
         if self.shares_weights and self.origin(HIGH, self.lora).continued:
             message = "the student would go on training the last LoRA, which the teacher would then lack; give it "
             message += "`merge: true`, or list the teacher's own files in `model.teacher.start_from`"
             raise harness.PipelineError(message, key="model.start_from")
-        files = self.start_from if own is None else [TeachersFile(**vars(each)) for each in as_sources(own)]
+        files = self.teachers_files
         return Origin.open(files, HIGH, (HIGH,), self.sources.shapes() if files else {}, None)
 
     def check_length(self, geometry: Geometry, frames: int, sp: int, key: str) -> None:
@@ -121,6 +132,8 @@ class VideoDistillation(VideoDiffusion):
             checks.check_sampler(self.rollout)
             checks.check_lengths(self, geometry, sp)
             checks.check_teacher(self, stage)
+        if stage.action == "fit":
+            checks.check_trainer(stage)
 
     def build_transformer(self, network: type[Network], part: str, lora: LoRA | None) -> Network:
         student = super().build_transformer(network, part, lora)
@@ -182,31 +195,37 @@ class VideoDistillation(VideoDiffusion):
         return [each["optimizer"] for each in both], [each["scheduler"] for each in schedules]
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> None:  # type: ignore[override]
-        context, clips = harness.context(self.trainer), self._encode(batch)
+        context = harness.context(self.trainer)
+        parts = self._encode(batch).split(self.micro_batch_size, context.groups["world"])
         generator = partial(context.generator, "train", self.global_step)
         # Autocast would keep the weights that it has cast, without their gradient and from before an update.
         kind = self.device.type
         with torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False):
-            critics = [self.update_critic(clips, partial(generator, CRITIC, n)) for n in range(self.critic_updates)]
-            loss = self.update_student(clips, partial(generator, "student"))
+            critics = [self.update_critic(parts, partial(generator, CRITIC, n)) for n in range(self.critic_updates)]
+            loss = self.update_student(parts, partial(generator, "student"))
         for scheduler in cast(list[LRScheduler], self.lr_schedulers()):
             scheduler.step()
         count = context.batch.count
         means = {"loss": loss / max(count, 1), "critic_loss": torch.stack(critics).mean() / max(count, 1)}
         self.log_dict(means, prog_bar=True, sync_dist=True, batch_size=count)
 
-    def update_critic(self, clips: Clips, generator: Generators) -> Tensor:
-        losses = self._update(clips, generator).critic_losses()
-        with self._role(CRITIC).acting():
-            loss = self._backward(losses)
+    def update_critic(self, parts: Sequence[MicroBatch], generator: Generators) -> Tensor:
+        loss = torch.zeros((), device=self.device)
+        for part in parts:
+            losses = self._update(part, generator).critic_losses()
+            with self._role(CRITIC).acting():
+                loss += self._backward(losses)
         # Lightning counts the steps of the optimizers that it hands out, so this one goes straight to the strategy.
         optimizer = self.trainer.optimizers[1]
         self.trainer.strategy.optimizer_step(optimizer, lambda: None)
         optimizer.zero_grad()
         return loss
 
-    def update_student(self, clips: Clips, generator: Generators) -> Tensor:
-        loss = torch.stack([self._backward(each) for each in self._update(clips, generator).student_losses()]).sum()
+    def update_student(self, parts: Sequence[MicroBatch], generator: Generators) -> Tensor:
+        loss = torch.zeros((), device=self.device)
+        for part in parts:
+            for losses in self._update(part, generator).student_losses():
+                loss += self._backward(losses)
         optimizer, _ = cast(list[Optimizer], self.optimizers())
         optimizer.step()
         optimizer.zero_grad()
@@ -238,12 +257,14 @@ class VideoDistillation(VideoDiffusion):
     def blocks_in(self, frames: int) -> int:
         return self.geometry.latent_frames(frames) // self.block_frames
 
-    def _encode(self, batch: Mapping[str, Any]) -> Clips:
-        negative = [self.teaching.negative_prompt] if self.teaching.guidance != 1 else []
-        texts = [*negative, *self.prompts_for(batch["captions"])]
+    @property
+    def texts_for_loss(self) -> list[str]:
+        return [self.teaching.negative_prompt] if self.teaching.guidance != 1 else []
+
+    def _encode(self, batch: Mapping[str, Any]) -> MicroBatch:
+        texts = [*self.texts_for_loss, *self.prompts_for(batch["captions"])]
         clips = self.encode_batch(batch, self.rollout.given, texts)
-        checks.check_embedded(clips.texts, texts)
-        return replace(clips, cut_prefix=self.datas_prefix)
+        return MicroBatch(replace(clips, cut_prefix=self.datas_prefix), harness.context(self.trainer).batch)
 
     def _role(self, adapter: str | None) -> Role:
         """The critic, or without an adapter's name the teacher."""
@@ -254,9 +275,9 @@ class VideoDistillation(VideoDiffusion):
         peers = harness.context(self.trainer).groups["sp"]
         return Role(network, adapter, self.teaching.attention == "causal", self.block_frames, peers)
 
-    def _update(self, clips: Clips, generator: Generators) -> Update:
-        context, teaching, size = harness.context(self.trainer), self.teaching, self.block_frames
-        peers, places = context.groups["sp"], context.batch.places.tolist()
+    def _update(self, part: MicroBatch, generator: Generators) -> Update:
+        clips, teaching, size = part.clips, self.teaching, self.block_frames
+        peers, places = harness.context(self.trainer).groups["sp"], part.batch.places.tolist()
         blocks, steps = self.draw_extent(generator)
 
         def noise(*key: int | str) -> Tensor:
@@ -282,7 +303,7 @@ class VideoDistillation(VideoDiffusion):
             shows_given=causal or self.variant.conditioning == "frames",
             negative=clips.texts([teaching.negative_prompt] * len(places)) if teaching.guidance != 1 else None,
             flow=self.flow,
-            batch=context.batch,
+            batch=part.batch,
             peers=peers,
             generator=generator,
         )

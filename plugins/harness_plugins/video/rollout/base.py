@@ -48,7 +48,7 @@ class RollsOut(WithEncoders):
     writes_rollouts = True
     """False in `harness estimate`, whose frames have no values."""
     _embeddings: Mapping[str, Tensor] | None = None
-    """Of the texts that previews need and the latent cache does not hold."""
+    """Of the texts that the loss or previews need and the latent cache does not hold."""
 
     def evaluate(self, name: str, batch: Mapping[str, Any]) -> None:
         """Log the loss of `batch` as `name`."""
@@ -61,6 +61,11 @@ class RollsOut(WithEncoders):
     def denoising_steps(self) -> int:
         """How often a rollout calls `Start.on_step`."""
         raise NotImplementedError
+
+    @property
+    def texts_for_loss(self) -> list[str]:
+        """The texts that the loss needs beside each sample's captions and the empty one."""
+        return []
 
     def on_denoising_step(self) -> None:
         """Does nothing. `harness generate` puts its progress bar here."""
@@ -84,10 +89,10 @@ class RollsOut(WithEncoders):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
-        self._embed_for_previews()  # Now, since the optimizer's state has not yet taken the device's memory.
+        self._embed_uncached()  # Now, since the optimizer's state has not yet taken the device's memory.
 
     def on_validation_start(self) -> None:
-        self._embed_for_previews()
+        self._embed_uncached()
 
     def encode_text(self, captions: Iterable[str]) -> dict[str, Tensor]:
         return dict(self._embeddings) if self._embeddings else super().encode_text(captions)
@@ -137,7 +142,7 @@ class RollsOut(WithEncoders):
         validates = self.trainer.state.fn in ("fit", "validate") and self.trainer.limit_val_batches
         return previews.fixed_prompts(self.rollout, self._data) if validates and self.writes_rollouts else []
 
-    def _embed_for_previews(self) -> None:
+    def _embed_uncached(self) -> None:
         """Collective. A stage on the latent cache has no text encoder, so one rank loads it for a moment if need be."""
         cache, settings = self._data, self.rollout
         if self._embeddings is not None or not isinstance(cache, LatentCache) or self.sources.pretrained is None:
@@ -149,6 +154,7 @@ class RollsOut(WithEncoders):
             marks_cuts = settings.cut_prefix and self.writes_rollouts
             captions = [sample.captions for sample in cache.videos.dataset("eval").samples] if marks_cuts else []
             texts += [text for text in self.prompts_for(captions) if text not in ("", *cache.prompts)]
+        texts += filter(None, self.texts_for_loss)
         self._embeddings = self._embed_on_one_rank(texts) if texts else {}
 
     def _embed_on_one_rank(self, texts: Sequence[str]) -> dict[str, Tensor]:

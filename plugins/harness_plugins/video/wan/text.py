@@ -65,9 +65,6 @@ class Texts:
         self._embeddings = embeddings
         self._blank = torch.zeros(1, 1, text_dim, device=device)
 
-    def has(self, caption: str) -> bool:
-        return not self._embeddings or caption in self._embeddings
-
     def __call__(self, captions: Sequence[str]) -> Tensor:
         """[len(captions), tokens, text_dim]"""
         if not self._embeddings:
