@@ -122,6 +122,16 @@ def test_in_64_bits_the_layout_agrees_from_the_real_start(tmp_path, job, overrid
     assert_verified(harness_cli("verify", *job, *overrides, "--steps", 1, cwd=tmp_path), steps=2)
 
 
+def test_in_64_bits_it_trains_and_previews_from_given_frames(tmp_path, job, clips):
+    data = target(VideoData, root=clips, frames=9, min_frames=9, skip=["short"], height=16, width=16, val_share=0.4)
+    changes = BRIEF | {"model__rollout__given": 9, "trainer__val_check_interval": 1}
+    for precision in ("32-true", "64-true"):
+        run_ok(*job, *settings(data=data, **changes, trainer__precision=precision, output_dir=precision), cwd=tmp_path)
+    found, expected = (read_metrics(tmp_path / name / "fit")[0]["critic_loss"] for name in ("64-true", "32-true"))
+    assert found == pytest.approx(expected, rel=1e-5)
+    assert list(tmp_path.glob("64-true/fit/previews/step-1/*.mp4"))
+
+
 def test_micro_batches_add_up_to_the_whole_batch(tmp_path, job):
     (tmp_path / "distill.yaml").write_text(PIPELINE.replace(RECIPE, target(Linear)["_target_"]))
     whole = BRIEF | {"data__batch_size": 3}

@@ -264,7 +264,9 @@ class VideoDistillation(VideoDiffusion):
     def _encode(self, batch: Mapping[str, Any]) -> MicroBatch:
         texts = [*self.texts_for_loss, *self.prompts_for(batch["captions"])]
         clips = self.encode_batch(batch, self.rollout.given, texts)
-        return MicroBatch(replace(clips, cut_prefix=self.datas_prefix), harness.context(self.trainer).batch)
+        # Rollouts are in float32 under any precision, as the transformer's output is.
+        clips = replace(clips, latents=clips.latents.float(), cut_prefix=self.datas_prefix)
+        return MicroBatch(clips, harness.context(self.trainer).batch)
 
     def _role(self, adapter: str | None) -> Role:
         """The critic, or without an adapter's name the teacher."""

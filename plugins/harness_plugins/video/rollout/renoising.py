@@ -33,7 +33,7 @@ class RenoisingSampler(Sampler):
 
     def denoise(self, noise: Tensor, given: Tensor, captions: Tensor, cache: Cached) -> Denoised:
         """Make a block that starts with the frames of `given`, which may be none."""
-        known = given.shape[2]
+        given, known = given.type_as(noise), given.shape[2]
         unknown = (torch.arange(self.block_frames, device=noise.device) >= known).type_as(noise)
         clean = noise
         for step, level in enumerate(self.levels):
