@@ -143,7 +143,10 @@ class RollsOut(WithEncoders):
         return previews.fixed_prompts(self.rollout, self._data) if validates and self.writes_rollouts else []
 
     def _embed_uncached(self) -> None:
-        """Collective. A stage on the latent cache has no text encoder, so one rank loads it for a moment if need be."""
+        """Embed the texts that the loss and previews need, and that the latent cache lacks. Collective.
+
+        A stage on the cache has no text encoder, so one rank loads it for a moment.
+        """
         cache, settings = self._data, self.rollout
         if self._embeddings is not None or not isinstance(cache, LatentCache) or self.sources.pretrained is None:
             return

@@ -105,7 +105,8 @@ class Rollout:
 
     def causal_only(self) -> list[str]:
         """The settings that are changed from their defaults and mean nothing to a bidirectional model."""
-        return [name for name in _CAUSAL_ONLY if getattr(self, name) != getattr(Rollout, name)]
+        own = vars(self) | {"timesteps": tuple(self.timesteps)}  # An export's JSON holds them as a list.
+        return [name for name in _CAUSAL_ONLY if own[name] != getattr(Rollout, name)]
 
 
 @dataclass(frozen=True)
