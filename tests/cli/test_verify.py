@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from lightning.pytorch import LightningModule
@@ -38,10 +40,56 @@ def test_a_loss_that_depends_on_the_rank_fails_with_its_parameter(tmp_path):
     assert "depends on the rank" in result.output
 
 
+class Matching(Net):
+    """Learns from a copy of itself that is `gap` away, so its gradient is a difference of near-equal terms."""
+
+    def __init__(self, gap: float, bias: float = 0.0):
+        super().__init__()
+        self.bias, self.teacher = bias, copy.deepcopy(self.net).requires_grad_(False)
+        self.teacher[3].weight.mul_(1 + gap)
+
+    def training_step(self, batch, batch_idx):
+        # Each replica rounds in its own way, as kernels do for batches of another shape.
+        rounded = batch["x"] * (1 + 2**-23 * self.global_rank)
+        loss = (self.net(rounded) - self.teacher(batch["x"])).square().mean()
+        return loss * (1 + self.bias * self.global_rank)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ({"gap": 1e-3}, "cannot be compared to 1e-05"),
+        ({"gap": 1e-3, "bias": 2e-4}, "cannot be compared to 1e-05"),
+        ({"gap": 1e-3, "bias": 0.02}, "The layout changes the result"),
+        ({"gap": 1.0, "bias": 2e-4}, "The layout changes the result"),
+    ],
+    ids=["rounding", "a fault that rounding hides", "a fault beside rounding", "a small fault"],
+)
+def test_rounding_is_named_as_a_cause_but_passes_nothing(tmp_path, model, words):
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Matching, **model)), "--steps", 1)
+    assert result.status == 1, result.output
+    assert words in result.output
+
+
 def test_dropout_is_named_as_the_likely_cause(tmp_path):
     result = harness_cli("verify", pipeline(tmp_path, model=target(Net, dropout=0.5)))
     assert result.status == 1
     assert "Likely causes:\n  - the model has Dropout layers" in result.output
+
+
+class Casting(Net):
+    """Computes in the type of its weights, whichever that is."""
+
+    def errors(self, batch):
+        return (self.net(batch["x"].to(self.net[0].weight.dtype)).squeeze(1).float() - batch["y"]) ** 2
+
+
+@pytest.mark.parametrize(("fsdp", "tolerance"), [(2, "0.05"), (1, "1e-05")])
+def test_the_tolerance_allows_for_weights_that_are_gathered_in_16_bits(tmp_path, fsdp, tolerance):
+    plugins = {"mesh": {"fsdp": fsdp, "param_dtype": "bfloat16"}}
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Casting), plugins=plugins), "--steps", "1")
+    assert result.status == 0, result.output
+    assert f"agrees with one process to {tolerance}." in result.output
 
 
 class Hasty(Net):
