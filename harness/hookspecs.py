@@ -14,7 +14,7 @@ docs/architecture.md has the order in which a run calls these hooks.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -191,6 +191,17 @@ def harness_save_state(folder: Path, groups: Mapping[str, Group]) -> None:
 
 
 @hookspec
+def harness_defer_state(folder: Path) -> Callable[[bool], None] | None:
+    """Return a function that writes, in the background, what the next `harness_save_state` into `folder` leaves to it.
+
+    Called on every rank right before that, and only for a checkpoint of the run: anyone else who saves the plugin's
+    state expects it whole at once. The function runs in the thread that writes checkpoints, and this one is not whole
+    before it returns. Training goes on meanwhile, so it may not communicate. Its argument is false if the checkpoint
+    is dropped: then it writes nothing, and only lets go of what the plugin kept for it.
+    """
+
+
+@hookspec
 def harness_load_state(folder: Path, groups: Mapping[str, Group]) -> None:
     """Read what `harness_save_state` wrote, perhaps on another layout or with other settings.
 
@@ -245,7 +256,7 @@ class DryRun:
     host_bytes: int = 0
     """Add what a plugin will come to hold on the host, for one rank."""
     checkpoint_bytes: int = 0
-    """Add what `harness_save_state` will come to write, over all ranks."""
+    """Add what a plugin will come to write into a checkpoint, over all ranks."""
     repeats: float = 1
     """How often the work that runs from now on counts. A loop that is cut short sets this for its last turn."""
     notes: list[str] = field(default_factory=list)

@@ -11,6 +11,7 @@ from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.data.loader import EpochStart
 from harness.training.data.order import Batches
+from harness.training.data.passes import Passes
 from harness.training.data.samplers import SizedIterable
 from harness.training.data.sharded import BatchSharding, ShardedLoader
 
@@ -52,6 +53,7 @@ class BucketedLoader(ShardedLoader):
     base class knows as a batch of the source is a step here; in evaluation, a global micro-batch.
     """
 
+    _orders: Passes
     _sharding: BatchSharding
 
     def __init__(self, *arguments: Any) -> None:
@@ -59,6 +61,7 @@ class BucketedLoader(ShardedLoader):
         # Lightning asks for the length before the first epoch begins, for `estimated_stepping_batches` among others.
         self._draw_steps(self.context.stage.trainer.get("accumulate_grad_batches") or 1)
         self._batches = self._source
+        self._orders.replays = False  # a `BucketSampler` keeps nothing from one epoch to the next
 
     def begin(self, position: EpochStart) -> None:
         if position.mode != "sequential":

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from harness_plugins.gather_buffer.entries import Entries
 from harness_plugins.gather_buffer.host import host_memory
 from harness_plugins.gather_buffer.lanes import lanes, sequence_parts
 from harness_plugins.gather_buffer.settings import LANES, Expected, Replacement, Settings, Sharing, Storage
+from harness_plugins.gather_buffer.snapshot import Snapshot
 from harness_plugins.gather_buffer.store import Store
 
 
@@ -69,6 +70,8 @@ class GatherBuffer:
         self._planned = False
         self._opened: _Opened | None = None
         self._saved: Path | None = None
+        self._deferred: Path | None = None
+        self._snapshot: Snapshot | None = None
         self._step = 0
         self._dry_run: DryRun | None = None
 
@@ -122,6 +125,7 @@ class GatherBuffer:
     @hookimpl
     def harness_callbacks(self) -> list[Callback]:
         self._opened, self._saved, self._step = None, None, 0  # an instance given to `harness.run` serves every stage
+        self._snapshot = None
         return [_Steps(self)]
 
     @hookimpl
@@ -129,7 +133,27 @@ class GatherBuffer:
         opened = self._opened
         if opened is not None:
             rank, world, step = _rank(groups), groups["world"].size, opened.store.step
-            checkpoint.save(opened.contents, folder, rank=rank, world=world, arrangement=opened.arrangement, step=step)
+            snapshot = checkpoint.save(
+                opened.contents, folder, rank=rank, world=world, arrangement=opened.arrangement, step=step
+            )
+            if folder == self._deferred:
+                self._snapshot = opened.contents.snapshot = snapshot
+            else:
+                snapshot.write()
+
+    @hookimpl
+    def harness_defer_state(self, folder: Path) -> Callable[[bool], None]:
+        self._deferred = folder
+        return self._finish_saving
+
+    def _finish_saving(self, wanted: bool) -> None:
+        snapshot, self._snapshot, self._deferred = self._snapshot, None, None
+        if snapshot is None:
+            return
+        if wanted:
+            snapshot.write()
+        else:
+            snapshot.drop()
 
     @hookimpl
     def harness_load_state(self, folder: Path) -> None:

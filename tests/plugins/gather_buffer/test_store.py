@@ -10,6 +10,7 @@ import torch
 
 import harness
 from harness_plugins.gather_buffer import Blocks
+from harness_plugins.gather_buffer.products import dot_product
 from tests.plugins.gather_buffer.support import BLOCKS, open_store, slab_pss, step, values
 
 PAIR = Blocks(names=("a",), shape=(2,), dtype=torch.float32, positions=3)
@@ -201,8 +202,9 @@ def test_random_replacement_is_uniform():
         ((64,), torch.bfloat16, 0),
         (LARGE, torch.bfloat16, 0),
         (LARGE, torch.bfloat16, 30),  # the quick pass cannot tell these apart
-        (LARGE, torch.float16, 30),  # and its products overflow here
+        (LARGE, torch.float16, 30),  # the products are beyond this dtype's range
         (LARGE, torch.float32, 0),
+        ((70_001,), torch.bfloat16, 0),
     ],
 )
 def test_nearest_replaces_the_true_nearest_in_each_buffer(shape, dtype, offset):
@@ -219,6 +221,24 @@ def test_nearest_replaces_the_true_nearest_in_each_buffer(shape, dtype, offset):
                 held.append(block)
     for name, held in expected.items():
         assert torch.equal(torch.stack([block for block, _, _ in store.items(name)]), torch.stack(held))
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1 << 16, 70_001, 1_351_680])
+def test_products_of_blocks_are_as_good_as_float32(size, dtype):
+    first, second = torch.randn(2, size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    assert dot_product(first, second) == pytest.approx(float(first.double() @ second.double()), abs=5e-3)
+    assert dot_product(first, first) == pytest.approx(float(first.double().square().sum()), rel=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_nearest_copes_with_products_that_overflow():
+    store = open_store(Blocks(names=("a",), shape=LARGE, dtype=torch.bfloat16), capacity=2, replacement="nearest")
+    for value in (-(2.0**60), 2.0**60, 2.0**60):
+        store.add({"a": torch.full(LARGE, value)}, timesteps=0, places=0)
+        step(store)
+    assert values(store) == [-(2.0**60), 2.0**60]
 
 
 @pytest.mark.parametrize("shape", [(4,), LARGE])
