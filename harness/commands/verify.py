@@ -162,11 +162,16 @@ def _differences(folder: Path) -> list[Step]:
 def _difference(ours: Path, reference: Path) -> Step:
     got, expected = safetensors.torch.load_file(ours), safetensors.torch.load_file(reference)
     losses = got.pop(_LOSS).item(), expected.pop(_LOSS).item()
-    whole = max(math.hypot(*(each.double().norm().item() for each in expected.values())), 1e-12)
+    whole = max(math.hypot(*(_widened(each).norm().item() for each in expected.values())), 1e-12)
     zero = torch.zeros(())
     names = sorted(expected | got, key=lambda name: int(name.partition(" ")[0]))
-    gaps = {name: (got.get(name, zero).double() - expected.get(name, zero).double()).norm().item() for name in names}
+    gaps = {name: (_widened(got.get(name, zero)) - expected.get(name, zero)).norm().item() for name in names}
     return Step(*losses, {name.partition(" ")[2]: gap / whole for name, gap in gaps.items()})
+
+
+def _widened(gradient: Tensor) -> Tensor:
+    """In double precision. A complex gradient stays complex."""
+    return gradient.to(torch.promote_types(gradient.dtype, torch.float64))
 
 
 class _Recorder(Callback):

@@ -71,6 +71,24 @@ def test_rounding_is_named_as_a_cause_but_passes_nothing(tmp_path, model, words)
     assert words in result.output
 
 
+class Spectral(Net):
+    """Its loss and the real part of its gradient are the same on all ranks, but the imaginary part is not."""
+
+    def __init__(self):
+        super().__init__()
+        self.filter = torch.nn.Parameter(torch.zeros(2, dtype=torch.complex64))
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch["x"]).square().mean() + (self.filter.real + self.global_rank * self.filter.imag).sum()
+
+
+def test_a_difference_in_an_imaginary_part_is_found(tmp_path):
+    result = harness_cli("verify", pipeline(tmp_path, model=target(Spectral)), "--steps", 1)
+    assert result.status == 1, result.output
+    assert "The layout changes the result" in result.output
+    assert "filter" in result.output
+
+
 def test_dropout_is_named_as_the_likely_cause(tmp_path):
     result = harness_cli("verify", pipeline(tmp_path, model=target(Net, dropout=0.5)))
     assert result.status == 1

@@ -146,7 +146,7 @@ class _BlankClips:
     def _latents(self, frames: int, indices: Sequence[int]) -> dict[str, Any]:
         module, videos = self._trainer.lightning_module, self._videos
         if not isinstance(module, WithEncoders):
-            raise harness.PipelineError("a LatentCache serves a VideoDiffusion or a LatentEncoder", key="model")
+            raise harness.PipelineError("a LatentCache serves only a video recipe or a LatentEncoder", key="model")
         geometry, batch = module.geometry, _labels(frames, indices)
         shape = geometry.block_shape(geometry.latent_frames(frames), videos.height, videos.width)
         texts = [*(each for (each,) in batch["captions"]), *self._prompts] if module.sources.pretrained else []

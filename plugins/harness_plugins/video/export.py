@@ -24,7 +24,7 @@ from harness_plugins.video.wan.weight_files import AVERAGED
 RECIPE = "recipe.json"
 """The `model` section of a pipeline that samples from the export, less the export's own path."""
 
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".gguf")
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".onnx", ".gguf")
 Dtype = Literal["float32", "bfloat16"]
 Naming = Literal["diffusers", "wan"]
 

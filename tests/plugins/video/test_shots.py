@@ -99,7 +99,7 @@ def test_the_shipped_settings_take_longlives_noise_levels():
     assert scheduler.sigmas.tolist() == pytest.approx([0.9997998, 0.9372655, 0.8330554, 0.6246873, 0], abs=2e-7)
 
 
-def captions_of_blocks(captions, shot, prefix, datas_prefix=""):
+def captions_of_blocks(captions, shot, prefix, data_prefix=""):
     """What each of seven blocks of two latent frames is told, and where the sampler is told to cut."""
     told = []
 
@@ -107,7 +107,7 @@ def captions_of_blocks(captions, shot, prefix, datas_prefix=""):
         told.extend(chosen)
         return torch.zeros(1, 1, 8)
 
-    clips = Clips(given(0)[:1], None, shot[None, ::4], [captions], texts, datas_prefix)
+    clips = Clips(given(0)[:1], None, shot[None, ::4], [captions], texts, data_prefix)
     start = SimpleNamespace(
         clips=clips, noise=lambda block, _: noise(block)[:1], negative=None, peers=None, on_step=int
     )

@@ -107,9 +107,9 @@ def check_given(given: int, shortest: int, key: str) -> None:
         raise harness.PipelineError(message, key="model.rollout.given")
 
 
-def check_cached_prefix(rollout: Rollout, datas_prefix: str) -> None:
+def check_cached_prefix(rollout: Rollout, data_prefix: str) -> None:
     """A stage on the latent cache has no text encoder, and the cache holds captions with the data's prefix alone."""
-    if rollout.cut_prefix not in ("", datas_prefix):
+    if rollout.cut_prefix not in ("", data_prefix):
         message = "the latent cache holds no captions with this prefix; set `data.videos.cut_prefix` to the same, in "
         message += "the stage that encodes too"
         raise harness.PipelineError(message, key="model.rollout.cut_prefix")

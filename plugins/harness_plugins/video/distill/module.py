@@ -265,7 +265,7 @@ class VideoDistillation(VideoDiffusion):
         texts = [*self.texts_for_loss, *self.prompts_for(batch["captions"])]
         clips = self.encode_batch(batch, self.rollout.given, texts)
         # Rollouts are in float32 under any precision, as the transformer's output is.
-        clips = replace(clips, latents=clips.latents.float(), cut_prefix=self.datas_prefix)
+        clips = replace(clips, latents=clips.latents.float(), cut_prefix=self.data_prefix)
         return MicroBatch(clips, harness.context(self.trainer).batch)
 
     def _role(self, adapter: str | None) -> Role:

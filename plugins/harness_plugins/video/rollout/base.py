@@ -176,11 +176,11 @@ class RollsOut(WithEncoders):
         settings = self.rollout
         texts = [settings.negative_prompt] if settings.guidance != 1 else []
         if settings.cut_prefix:
-            texts += [settings.after_cut(each, self.datas_prefix) for own in captions if own[1:] for each in own]
+            texts += [settings.after_cut(each, self.data_prefix) for own in captions if own[1:] for each in own]
         return texts
 
     @property
-    def datas_prefix(self) -> str:
+    def data_prefix(self) -> str:
         """The `cut_prefix` that the data has put before captions already."""
         videos = previews.videos_of(self._data)
         return "" if videos is None else videos.cut_prefix
@@ -220,7 +220,7 @@ class RollsOut(WithEncoders):
         names: Sequence[str] = batch["name"]
         guided = settings.guidance != 1
         clips = self.encode_batch(batch, settings.given, self.prompts_for(batch["captions"]))
-        clips = replace(clips, cut_prefix=self.datas_prefix)
+        clips = replace(clips, cut_prefix=self.data_prefix)
 
         def noise(position: int, frames: int) -> Tensor:
             shape = (self.geometry.channels, frames, *clips.latents.shape[3:])

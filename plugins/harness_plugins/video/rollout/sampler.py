@@ -97,11 +97,11 @@ class Rollout:
         scheduler.set_begin_index(0)
         return scheduler
 
-    def after_cut(self, caption: str, datas_prefix: str = "") -> str:
+    def after_cut(self, caption: str, data_prefix: str = "") -> str:
         """`caption` as the first block after a cut gets it. `cut_prefix` replaces a prefix that it has already."""
         if not self.cut_prefix:
             return caption
-        return self.cut_prefix + caption.removeprefix(datas_prefix).removeprefix(self.cut_prefix)
+        return self.cut_prefix + caption.removeprefix(data_prefix).removeprefix(self.cut_prefix)
 
     def causal_only(self) -> list[str]:
         """The settings that are changed from their defaults and mean nothing to a bidirectional model."""
