@@ -1,4 +1,4 @@
-"""`harness run` against a plain Lightning DDP script: the time to the first step, and the steady step."""
+"""`harness run` and `harness.Trainer` against a plain Lightning DDP script: the start, and the steady step."""
 
 import json
 import os
@@ -7,14 +7,19 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+import timeit
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
-from tests.benchmarks import workload
-from tests.benchmarks.timing import Comparison, alternate, parser, report
+import torch
 
-WARM_UP, LAUNCHES, TURNS, TURN_SECONDS = 20, 3, 25, 0.5
-SHORT, LONG = {"width": 8, "repeats": 1}, {"width": 256, "repeats": 50}
+from tests.benchmarks import workload
+from tests.benchmarks.timing import Comparison, in_turns, parser, report
+
+WARM_UP, LAUNCHES, TURNS, TURN_SECONDS = 20, 3, 12, 0.5
+SHORT, WIDTH, STEP = {"width": 8, "repeats": 1}, 256, 0.05
+PLAIN, SCRIPT, RUN, AS_ON_GPUS = "Lightning", "harness.Trainer", "harness run", "harness run as on GPUs"
 
 
 class Job:
@@ -42,20 +47,21 @@ class Job:
 
 
 @contextmanager
-def running(ours, accelerator, size, devices):
+def running(way, size, **trainer):
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         (out := Path(scratch, "ends")).touch()
-        command = [workload.__file__, out, accelerator, size["width"], size["repeats"], devices]
-        if ours:
-            pipeline = {
-                "model": {"_target_": "workload.Workload", "out": str(out), **size},
-                "data": {"_target_": "workload.Rows"},
-                "trainer": {"accelerator": accelerator, "devices": devices, "max_epochs": 1000},
-            }
+        model, trainer = {"out": str(out), **size}, {"max_epochs": 1000, **trainer}
+        if way in (PLAIN, SCRIPT):
+            package = "lightning.pytorch" if way == PLAIN else "harness"
+            command = [workload.__file__, package, json.dumps(model), json.dumps(trainer)]
+        else:
+            model["_target_"] = "workload.Workload" if way == RUN else "with_driver.Workload"
+            pipeline = {"model": model, "data": {"_target_": "workload.Rows"}, "trainer": trainer}
             Path(scratch, "job.yaml").write_text(json.dumps(pipeline))
             command = ["-m", "harness", "run", "job.yaml"]
-        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": Path(__file__).parent}
-        command = [sys.executable, *map(str, command)]
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+        command = [sys.executable, *command]
         with subprocess.Popen(command, cwd=scratch, env=env, stdout=log, stderr=log, process_group=0) as process:
             job = Job(process, out)
             try:
@@ -64,34 +70,74 @@ def running(ours, accelerator, size, devices):
                 job.send(signal.SIGKILL)
 
 
-def first_step(devices):
-    def seconds(ours):
-        with running(ours, "cpu", SHORT, devices) as job:
+def report_all(label, targets, peer, times):
+    for (way, target), ours in zip(targets.items(), times, strict=True):
+        result = Comparison(ours, peer).inverse()
+        report(f"{label}, {way}: times as long", result, f"{target:.2f}", result.speedup <= target)
+
+
+def first_step(devices, targets):
+    def seconds(way):
+        with running(way, SHORT, accelerator="cpu", devices=devices) as job:
             return job.ends(1)[0] - job.started
 
-    result = alternate(seconds, repeats=5).inverse()
-    report(f"command to first step, {devices} ranks: times as long", result, "0.6", result.speedup <= 0.6)
+    peer, *ours = in_turns(*(partial(seconds, way) for way in (PLAIN, *targets)), repeats=5)
+    report_all(f"first step, {devices} ranks", targets, peer, ours)
 
 
-def steady_turns(accelerator, size):
-    """Both jobs stay alive and take turns, one suspended while the other runs, so both meet the same machine."""
-    with running(True, accelerator, size, 2) as ours, running(False, accelerator, size, 2) as peer:
-        for job in (ours, peer):
-            job.ends(WARM_UP)
+def steady_turns(ways, size, trainer):
+    """The jobs stay alive and take turns, the others suspended while one runs, so all meet the same machine."""
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(running(way, size, devices=2, **trainer)) for way in ways]
+        for job in jobs:
+            job.ends(1)
+        for job in jobs:
             job.send(signal.SIGSTOP)
-        return alternate(lambda is_ours: (ours if is_ours else peer).step(), repeats=TURNS)
+        for job in jobs:
+            while len(job.ends()) < WARM_UP:
+                job.step()
+        return in_turns(*(job.step for job in jobs), repeats=TURNS)
 
 
-def steady_step(accelerator, label, size, target):
-    launches = [steady_turns(accelerator, size) for _ in range(LAUNCHES)]
-    result = Comparison([t for each in launches for t in each.ours], [t for each in launches for t in each.peer])
-    result = result.inverse()
-    report(f"{label} steady step, 2 ranks: times as long", result, f"{target:.2f}", result.speedup <= target)
+def steady_step(label, size, targets, **trainer):
+    launches = [steady_turns((PLAIN, *targets), size, trainer) for _ in range(LAUNCHES)]
+    peer, *ours = ([seconds for turns in way for seconds in turns] for way in zip(*launches, strict=True))
+    report_all(label, targets, peer, ours)
+
+
+def lasting(seconds, device):
+    """The size of a net whose forward and backward passes take about that long on this machine."""
+    net, repeats = workload.Workload("", WIDTH, 1).net.to(device), 50
+
+    def passes():
+        x = y = torch.randn(32, 128, device=device)
+        for _ in range(repeats):
+            y = x + net(y)
+        y.square().mean().backward()
+
+    return {"width": WIDTH, "repeats": round(repeats * seconds / min(timeit.repeat(passes, number=1, repeat=20)))}
+
+
+def fifty_ms(device, batches):
+    """A tenth of the step is left for the loop, the all-reduce and the optimizer."""
+    size, label = lasting(0.9 * STEP / batches, device), f"50 ms step of {batches} batch{'es' * (batches > 1)}"
+    steady_step(label, size, {RUN: 1.0, SCRIPT: 1.0}, accelerator=device, accumulate_grad_batches=batches)
+
+
+def main():
+    command = parser(__doc__)
+    command.add_argument("--only", choices=("start", "short", "steady"), help="measure one kind of row")
+    arguments = command.parse_args()
+    torch.set_num_threads(1)
+    if arguments.only in (None, "start"):
+        first_step(2, {RUN: 0.6})
+        first_step(4, {RUN: 0.6, AS_ON_GPUS: 0.75})
+    if arguments.only in (None, "short"):
+        steady_step("shortest step", SHORT, {RUN: 1.10}, accelerator=arguments.device)
+    if arguments.only in (None, "steady"):
+        for batches in (1, 4):
+            fifty_ms(arguments.device, batches)
 
 
 if __name__ == "__main__":
-    device = parser(__doc__).parse_args().device
-    for devices in (2, 4):
-        first_step(devices)
-    steady_step(device, "short", SHORT, target=1.10)
-    steady_step(device, "long", LONG, target=1.02)
+    main()

@@ -7,18 +7,14 @@ A row on two ranks also gives the machine's ceiling: what two processes gain tha
 
 import itertools
 import os
-import socket
-import struct
-import tempfile
 import time
 from collections import deque
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKLWan
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import LightningDataModule
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.data import DataLoader
 
@@ -29,9 +25,10 @@ from harness_plugins.video.wan.attention import Attention, TeacherForcing
 from harness_plugins.video.wan.codec import Codec
 from harness_plugins.video.wan.flow import TIMESTEPS
 from harness_plugins.video.wan.rotary import Rotary, rotate
-from tests.benchmarks.timing import Comparison, compare, parser, report
+from tests.benchmarks import pacing
+from tests.benchmarks.timing import Comparison, compare, in_turns, parser, report
 from tests.plugins.video import tiny
-from tests.support import Command, pipeline, target
+from tests.support import target
 
 BLOCK, HEADS, HEAD_DIM = 2, 4, 64
 NETWORK = {"num_attention_heads": HEADS, "attention_head_dim": HEAD_DIM, "ffn_dim": 1024}
@@ -44,16 +41,6 @@ def seconds(function, device):
     if device != "cpu":
         torch.cuda.synchronize()
     return time.perf_counter() - start
-
-
-def in_turns(*measures, repeats):
-    """The seconds that each of `measures` returns, `repeats` times. They take turns in going first."""
-    times = [[] for _ in measures]
-    for repeat in range(repeats):
-        for turn in range(len(measures)):
-            index = (repeat + turn) % len(measures)
-            times[index].append(measures[index]())
-    return times
 
 
 def report_two_ranks(label, ours, alone, independent, goal):
@@ -204,65 +191,10 @@ class Latents(LightningDataModule):
         return DataLoader(range(100), collate_fn=lambda _: batch)
 
 
-class Paced(Callback):
-    """After each step, a rank tells the benchmark how long it has run and waits to be let on. Hanging up stops it."""
-
-    def __init__(self, address: str):
-        self.address = address
-
-    def on_train_start(self, trainer, module):
-        self.line = socket.socket(socket.AF_UNIX)
-        self.line.connect(self.address)
-        self.start = time.perf_counter()
-
-    def on_train_batch_end(self, trainer, module, *_):
-        if module.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.line.sendall(struct.pack("d", time.perf_counter() - self.start))
-        trainer.should_stop = not self.line.recv(1)
-        self.start = time.perf_counter()
-
-
-@contextmanager
 def paced_run(device, devices, data):
-    """Start `harness run`, and give a line to each of its ranks once it has taken its first step."""
-    ranks = len(devices)
     model = target(VideoDiffusion, transformer=tiny.TRANSFORMER | NETWORK, vae=tiny.FRAME_VAE, block_frames=BLOCK)
-    plugins = {"mesh": {"sp": ranks}, "gather_buffer": {"buckets": 10, "capacity": 16}, "video": {}}
-    with tempfile.TemporaryDirectory() as scratch, socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{scratch}/pace")
-        listener.listen()
-        listener.settimeout(120)
-        trainer = {"accelerator": device, "max_steps": 100, "callbacks": [target(Paced, address=f"{scratch}/pace")]}
-        job = pipeline(
-            Path(scratch),
-            ranks if device == "cpu" else devices,
-            model=model,
-            data=data,
-            plugins=plugins,
-            trainer=trainer,
-        )
-        run, lines = Command("run", job, env={"OMP_NUM_THREADS": 1}), []
-        try:
-            lines += (listener.accept()[0] for _ in range(ranks))
-            slowest(lines)
-            yield lines
-        finally:
-            for line in lines:
-                line.shutdown(socket.SHUT_RDWR)  # closing is not enough, since later forks hold it too
-                line.close()
-            result = run.wait()
-            assert result.status == 0, result.output
-
-
-def slowest(lines):
-    return max(struct.unpack("d", line.recv(8))[0] for line in lines)
-
-
-def step(lines):
-    for line in lines:
-        line.sendall(b".")
-    return slowest(lines)
+    plugins = {"mesh": {"sp": len(devices)}, "gather_buffer": {"buckets": 10, "capacity": 16}, "video": {}}
+    return pacing.run({"accelerator": device}, devices, model=model, data=data, plugins=plugins)
 
 
 def training(device, blocks, side, repeats=15):
@@ -273,8 +205,13 @@ def training(device, blocks, side, repeats=15):
     data = target(Latents, blocks=blocks, side=side)
     with ExitStack() as runs:
         pair, first, second = (runs.enter_context(paced_run(device, each, data)) for each in ([0, 1], [0], [1]))
-        step(pair), step(first + second)  # the second step is the first with the optimizer's state
-        times = in_turns(lambda: step(pair), lambda: step(first), lambda: step(first + second) / 2, repeats=repeats)
+        pacing.step(pair), pacing.step(first + second)  # the second step is the first with the optimizer's state
+        times = in_turns(
+            lambda: pacing.step(pair),
+            lambda: pacing.step(first),
+            lambda: pacing.step(first + second) / 2,
+            repeats=repeats,
+        )
     report_two_ranks(f"training step, {2 * blocks * BLOCK * side**2:,} tokens, sp 2", *times, goal=1.6)
 
 

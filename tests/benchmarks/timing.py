@@ -67,6 +67,16 @@ def alternate(measure, *, repeats):
     return Comparison(times[True], times[False])
 
 
+def in_turns(*measures, repeats):
+    """The seconds that each of `measures` returns, `repeats` times. They take turns in going first."""
+    times = [[] for _ in measures]
+    for repeat in range(repeats):
+        for turn in range(len(measures)):
+            index = (repeat + turn) % len(measures)
+            times[index].append(measures[index]())
+    return times
+
+
 def parser(description):
     """The command line that all benchmarks share."""
     result = argparse.ArgumentParser(description=description)

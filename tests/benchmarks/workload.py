@@ -1,18 +1,20 @@
-"""An ordinary module that notes when each step ends. Run as a script, it is the plain Lightning DDP peer."""
+"""An ordinary module that notes when each step ends. As a script, it trains under Lightning's Trainer or ours."""
 
+import json
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
 class Rows(LightningDataModule):
     def train_dataloader(self):
-        return DataLoader(TensorDataset(torch.randn(20_000, 128)), batch_size=32, shuffle=True)
+        return DataLoader(TensorDataset(torch.randn(20_480, 128)), batch_size=32, shuffle=True)
 
 
 class Workload(LightningModule):
@@ -34,8 +36,8 @@ class Workload(LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def on_train_batch_end(self, *_):
-        if self.global_rank == 0:
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.global_rank == 0 and (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
             print(time.monotonic(), file=self.ends)
 
     def configure_optimizers(self):
@@ -43,6 +45,5 @@ class Workload(LightningModule):
 
 
 if __name__ == "__main__":
-    out, accelerator, width, repeats, devices = *sys.argv[1:3], *map(int, sys.argv[3:])
-    trainer = Trainer(accelerator=accelerator, devices=devices, strategy="ddp", max_epochs=1000)
-    trainer.fit(Workload(out, width, repeats), Rows())
+    package, model, trainer = sys.argv[1], *map(json.loads, sys.argv[2:])
+    import_module(package).Trainer(strategy="ddp", **trainer).fit(Workload(**model), Rows())
