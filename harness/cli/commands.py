@@ -1,8 +1,11 @@
 """The commands, their arguments and their exit status."""
 
+import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -37,11 +40,14 @@ def run(
     restarts: Restarts = 0,
 ) -> None:
     """Run a pipeline, or continue it."""
-    from harness.commands import planning
-    from harness.commands.run.job import launch
+    with _importing():
+        from harness.commands import planning
+        from harness.commands.run.job import launch
+        from harness.launch.fork_server import ForkServer
 
     read = partial(planning.read, pipeline, overrides or ())
-    outcome = launch(read(), fresh=fresh, restarts=restarts, read_again=read)
+    with ForkServer() as server:
+        outcome = launch(read(), fresh=fresh, restarts=restarts, read_again=read, server=server)
     _exit(outcome.status, "" if outcome.echo else outcome.report)
 
 
@@ -184,6 +190,17 @@ def new_plugin(
 
     folder = write(name, Path())
     typer.echo(f"Wrote {folder}. Next:\n  pip install -e ./{folder}\n  pytest {folder}\n  harness plugins {name}")
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """A fifth of the time of importing torch and Lightning would go into searching for garbage among what stays."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _exit(status: int, report: str) -> NoReturn:

@@ -1,13 +1,11 @@
 """The processes of one launcher's ranks."""
 
 import atexit
-import gc
 import multiprocessing
 import os
 import pickle
-import signal
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from multiprocessing import connection, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any, Literal
@@ -17,27 +15,15 @@ import psutil
 
 from harness.compat import cuda, system
 from harness.errors import PipelineError
+from harness.launch.fork_server import ForkServer, Served, fit_to_fork
 from harness.launch.rank import Job, run_rank
-from harness.training.stopping import STOP_SIGNALS
 
 
-@contextmanager
-def _fit_to_fork() -> Iterator[None]:
-    """A fork would wait for threads that it does not have: OpenMP's, and those of objects that are garbage by now."""
-    system.stop_openmp_threads()
-    frozen = gc.get_freeze_count()
-    gc.freeze()
-    try:
-        yield
-    finally:
-        if not frozen:
-            gc.unfreeze()
-
-
-def start_method(job: Job) -> Literal["fork", "spawn"]:
+def start_method(job: Job, server: ForkServer) -> Literal["fork", "server", "spawn"]:
     """Forking spares each rank seconds of imports, but a fork cannot use a CUDA driver that its parent has started."""
-    can_fork = system.LINUX and job.gpus is None and not cuda.driver_is_started()
-    return "fork" if can_fork else "spawn"
+    if system.LINUX and job.gpus is None and not cuda.driver_is_started():
+        return "fork"
+    return "server" if server.can_serve() else "spawn"
 
 
 def _run_forked(job: Job, *arguments: Any) -> None:
@@ -45,7 +31,7 @@ def _run_forked(job: Job, *arguments: Any) -> None:
     run_rank(job, *arguments)
 
 
-def _run_spawned(pickled_job: bytes, *arguments: Any) -> None:
+def _run_pickled(pickled_job: bytes, *arguments: Any) -> None:
     run_rank(pickle.loads(pickled_job), *arguments)
 
 
@@ -64,28 +50,28 @@ def _pickled(job: Job) -> bytes:
 class Processes:
     """Starts ranks on entry, and leaves none of them, nor any of their children, on exit."""
 
-    def __init__(self, job: Job, ranks: Iterable[int]) -> None:
-        context: Any = multiprocessing.get_context(start_method(job))
-        spawns = context.get_start_method() == "spawn"
-        if spawns:
-            resource_tracker.ensure_running()  # or the first spawn starts it, which unblocks the signals below
-        target, payload = (_run_spawned, _pickled(job)) if spawns else (_run_forked, job)
-        launcher = os.getpid(), multiprocessing.get_start_method(allow_none=True)
-        self._by_rank: dict[int, BaseProcess] = {
-            rank: context.Process(target=target, args=(payload, rank, *launcher), name=f"rank-{rank}") for rank in ranks
+    def __init__(self, job: Job, ranks: Iterable[int], server: ForkServer | None = None) -> None:
+        server = server or ForkServer()
+        method = start_method(job, server)
+        if method != "server":
+            server.close()
+        if method == "spawn":
+            resource_tracker.ensure_running()  # or the first spawn starts it, which unblocks the stop signals
+        context: Any = server if method == "server" else multiprocessing.get_context(method)
+        target, payload = (_run_forked, job) if method == "fork" else (_run_pickled, _pickled(job))
+        parent = server.pid or os.getpid(), multiprocessing.get_start_method(allow_none=True)
+        self._by_rank: dict[int, BaseProcess | Served] = {
+            rank: context.Process(target=target, args=(payload, rank, *parent), name=f"rank-{rank}") for rank in ranks
         }
 
     def __enter__(self) -> "Processes":
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each rank has its handlers
         try:
-            with _fit_to_fork():
+            with fit_to_fork():
                 for process in self._by_rank.values():
                     process.start()
         except BaseException:
             self.__exit__()
             raise
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,7 +89,7 @@ class Processes:
 
     def wait(self, timeout: float) -> None:
         """Until a rank ends, at most for `timeout` seconds."""
-        connection.wait([each.sentinel for each in self._by_rank.values() if each.exitcode is None], timeout)
+        connection.wait({each.sentinel for each in self._by_rank.values() if each.exitcode is None}, timeout)
 
     def send(self, number: int, rank: int) -> None:
         for process in self.family(rank)[:1]:

@@ -52,9 +52,9 @@ class Job:
 
 
 @rank_root
-def run_rank(job: Job, rank: int, launcher: int, start_method: str | None) -> NoReturn:
-    """Join the job, do its work, and exit. `launcher` is the parent's process id, and `start_method` the parent's."""
-    system.die_with_parent(launcher)
+def run_rank(job: Job, rank: int, parent: int, start_method: str | None) -> NoReturn:
+    """Join the job, do its work, and exit. `parent` is a process id, and `start_method` the launcher's."""
+    system.die_with_parent(parent)
     multiprocessing.set_start_method(start_method, force=True)  # or a spawned rank would spawn its loaders' workers
     log = output.to_log(job.log(rank), keep_terminal=rank == 0 and not job.quiet)
     dumps.offer()

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch.distributed import DistError
 
+from harness.launch.fork_server import ForkServer
 from harness.launch.rank import Job
 from harness.launch.rendezvous import Rendezvous
 from harness.launch.supervisor import Outcome, Supervisor, catching_signals
@@ -13,7 +14,9 @@ from harness.launch.supervisor import Outcome, Supervisor, catching_signals
 log = logging.getLogger(__name__)
 
 
-def supervise(job: Job, rendezvous: Rendezvous, restarts: int, on_restart: Callable[[], None]) -> Outcome:
+def supervise(
+    job: Job, rendezvous: Rendezvous, restarts: int, on_restart: Callable[[], None], server: ForkServer | None
+) -> Outcome:
     """Run this launcher's ranks to the job's end, starting them again up to `restarts` times.
 
     The launchers stay, with their store and their hold on the run folder, so a restart is the same job: it does not
@@ -24,7 +27,7 @@ def supervise(job: Job, rendezvous: Rendezvous, restarts: int, on_restart: Calla
     made = 0
     with catching_signals(signals):  # between two attempts too, and the next then stops at once
         while True:
-            outcome = Supervisor(replace(job, address=rendezvous.address), rendezvous, signals).run()
+            outcome = Supervisor(replace(job, address=rendezvous.address), rendezvous, signals, server).run()
             if outcome.status != 1 or not restarts:
                 break
             if obstacle := _obstacle(outcome, rendezvous, exceptions, signals, restarts - made):

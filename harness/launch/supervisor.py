@@ -17,6 +17,7 @@ from torch.distributed import DistError
 from harness.distributed.guard.board import Alarm
 from harness.distributed.guard.stacks import Line
 from harness.launch import dumps, postmortem, report
+from harness.launch.fork_server import ForkServer
 from harness.launch.heartbeats import POLL, Heartbeats, RankSilence
 from harness.launch.processes import Processes
 from harness.launch.rank import Job
@@ -56,11 +57,13 @@ class Supervisor:
     It does no training itself, so it can always see a rank's death and write the report.
     """
 
-    def __init__(self, job: Job, rendezvous: Rendezvous, signals: list[int] | None = None) -> None:
+    def __init__(
+        self, job: Job, rendezvous: Rendezvous, signals: list[int] | None = None, server: ForkServer | None = None
+    ) -> None:
         """`signals` are the stop signals that the caller has caught so far. Further ones are added to that list."""
         self._job, self._board, self._cluster = job, rendezvous.board, rendezvous.cluster
         self._ranks, guard = self._cluster.ranks, job.guard
-        self._processes = Processes(job, self._ranks)
+        self._processes = Processes(job, self._ranks, server)
         self._heartbeats = Heartbeats(self._board, job.places, self._ranks, guard.timeout, guard.setup_timeout)
         self._signals = [] if signals is None else signals
         self._exited: set[int] = set()

@@ -19,6 +19,7 @@ from harness.commands.run.summary import summary
 from harness.compat.versions import untested_torch
 from harness.errors import PipelineError, RunError, one_line
 from harness.launch import cluster as clusters
+from harness.launch.fork_server import ForkServer
 from harness.launch.output import to_terminal
 from harness.launch.rank import Job
 from harness.launch.rendezvous import Rendezvous
@@ -73,11 +74,13 @@ def launch(
     stands_for: Layout | None = None,
     quiet: bool = False,
     read_again: Callable[..., Pipeline] | None = None,
+    server: ForkServer | None = None,
 ) -> Outcome:
     """Run this launcher's ranks. Mistakes that are found before they start are raised.
 
     `read_again(now=...)` gives the pipeline for another value of `${now:...}`. That is the time at which the run was
-    first started, which is known only once the first launcher has the run folder.
+    first started, which is known only once the first launcher has the run folder. Without a `server`, ranks that
+    cannot be forked from this process are spawned.
     """
 
     def at(time: datetime) -> Pipeline:
@@ -123,7 +126,7 @@ def launch(
             )
             if cluster.leads and job.gpus is not None and not job.uses_nccl:
                 log.warning("The ranks share GPU %d and talk through gloo, which is slow.", job.gpus[0])
-            outcome = supervise(job, rendezvous, restarts, record.note_restart)
+            outcome = supervise(job, rendezvous, restarts, record.note_restart, server)
             record.end(outcome.status, outcome.report)
             headline = f"{one_line(pipeline.name)} finished in {time.monotonic() - started:.0f} s."
         if outcome.status == 128 + signal.SIGUSR1 and "SLURM_JOB_ID" in os.environ:
