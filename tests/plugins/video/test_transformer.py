@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -58,6 +60,24 @@ def test_autocast_keeps_timesteps_apart():
         first, second = (model(latents, torch.full((2, 4), t), text, TeacherForcing(2)) for t in (999.0, 1000.0))
     assert first.dtype == torch.float32
     assert not torch.equal(first, second)
+
+
+@pytest.mark.compat
+def test_under_autocast_norms_get_their_weights_dtype_and_give_the_stock_result(monkeypatch):
+    stock, ours = (model.blocks[0].attn2.norm_k for model in (tiny.stock_transformer(), tiny.transformer()))
+    stock.weight = ours.weight = torch.nn.Parameter(torch.randn(48))
+    keys = torch.randn(5, 48, dtype=torch.bfloat16, requires_grad=True)
+    with warnings.catch_warnings(action="ignore"), torch.autocast("cpu", torch.bfloat16):
+        expected, found = (
+            (y := norm(keys), *torch.autograd.grad(y.sum(), (keys, norm.weight))) for norm in (stock, ours)
+        )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+    dtypes, rms_norm = set(), torch.rms_norm  # torch warns only once in a process, so look at the calls
+    monkeypatch.setattr(torch, "rms_norm", lambda x, *others: dtypes.add(x.dtype) or rms_norm(x, *others))
+    with torch.autocast("cpu", torch.bfloat16):
+        tiny.transformer()(*inputs(4), TeacherForcing(2))
+    assert dtypes == {torch.float32}
 
 
 def own_part(context):

@@ -36,7 +36,8 @@ class BidirectionalWanTransformer(WanNetwork):
         batch, _, frames, rows, columns = patches.shape
         tokens = frames * rows * columns
         own = _own_tokens(tokens, peers, latents.device)
-        hidden = patches.flatten(2).transpose(1, 2)[:, own].contiguous()
+        hidden = patches.flatten(2).transpose(1, 2)
+        hidden = (hidden if peers is None else hidden[:, own]).contiguous()
 
         image = None if image is None else image.to(dtype)
         time, modulation, text, image = self.condition_embedder(timesteps.flatten(), text.to(dtype), image)
@@ -78,10 +79,11 @@ def _self_attention(peers: harness.Group | None, turns: Tensor, mask: Tensor | N
 
 
 def _attend(turns: Tensor, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    tokens = len(turns)
-    q, k, v = (each[:, :tokens, 0] for each in (query, key, value))
+    tokens, padding = len(turns), query.shape[1] - len(turns)
+    # The backward pass of indexing fills and copies a whole tensor, even where nothing is left out.
+    q, k, v = (each[:, :tokens, 0] if padding else each.squeeze(2) for each in (query, key, value))
     q, k, v = (each.transpose(1, 2) for each in (rotate(q, turns), rotate(k, turns), v))
     seen = scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
-    if query.shape[1] > tokens:
-        seen = pad(seen, (0, 0, 0, 0, 0, query.shape[1] - tokens))
+    if padding:
+        seen = pad(seen, (0, 0, 0, 0, 0, padding))
     return seen.unsqueeze(2)

@@ -35,6 +35,8 @@ class WanNetwork(WanTransformer3DModel):
             if isinstance(layer, WanAttention):
                 processor: Any = cls.cross_attention() if layer.is_cross_attention else _SelfAttention()
                 layer.set_processor(processor)
+            elif type(layer) is torch.nn.RMSNorm:
+                layer.__class__ = _Norm
         return stock
 
     def add_lora(self, rank: int, alpha: int, targets: Sequence[str], name: str = "default") -> None:
@@ -58,6 +60,14 @@ class WanNetwork(WanTransformer3DModel):
         if self.gradient_checkpointing and torch.is_grad_enabled():
             return torch.utils.checkpoint.checkpoint(block, hidden, text, time, attend, use_reentrant=False)
         return block(hidden, text, time, attend)
+
+
+class _Norm(torch.nn.RMSNorm):
+    """Given bfloat16 inputs and a float32 weight, torch's computes the same, but warns and fuses no kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # CUDA's autocast would leave the result in float32, which would double the exchange and the cache.
+        return super().forward(x.to(torch.promote_types(x.dtype, self.weight.dtype))).type_as(x)
 
 
 class _CrossAttention:
@@ -111,6 +121,5 @@ class _SelfAttention:
     ) -> Any:
         value = attn.to_v(hidden)
         projections = attn.norm_q(attn.to_q(hidden)), attn.norm_k(attn.to_k(hidden)), value
-        # CUDA's autocast leaves a norm's result in fp32, which would double the exchange and the cache.
-        attended = attend(*(x.type_as(value).unflatten(2, (attn.heads, -1)) for x in projections))
+        attended = attend(*(x.unflatten(2, (attn.heads, -1)) for x in projections))
         return attn.to_out[0](attended.flatten(2))
