@@ -21,6 +21,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from harness.compat import cuda, system
 from harness.training.stopping import STOP_SIGNALS
 
@@ -66,7 +68,7 @@ class ForkServer:
         self._lock = threading.Lock()
 
     def __enter__(self) -> "ForkServer":
-        if not system.LINUX or cuda.driver_is_started():
+        if not system.LINUX or torch.version.hip or cuda.driver_is_started():  # we cannot ask that of ROCm's driver
             return self
         self._requests, requests = multiprocessing.Pipe()
         self.exits, exits = multiprocessing.Pipe(duplex=False)

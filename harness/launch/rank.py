@@ -101,8 +101,10 @@ def _set_environment(job: Job, rank: int) -> None:
     if job.on_loopback:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = system.LOOPBACK_INTERFACE
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(_threads(sum(other.host == place.host for other in job.places)))
+    share = _threads(sum(other.host == place.host for other in job.places))
+    # Even an unchanged number is set. That renews a fork's thread pool now, before gloo's or autograd's threads
+    # could try to do so at the same time, which ends in torch's "Invalid thread pool!".
+    torch.set_num_threads(torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else share)
 
 
 def _threads(ranks_on_host: int) -> int:

@@ -92,6 +92,16 @@ def test_a_module_that_changes_the_environment_gets_spawned_ranks(tmp_path):
     assert not found(tmp_path)["fork"]
 
 
+@pytest.mark.parametrize("where", ["launcher", "fork"])
+def test_ranks_are_spawned_if_the_first_imports_have_started_the_driver(tmp_path, monkeypatch, where):
+    """That torch has counted the GPUs shows only in a fork."""
+    depth = {"launcher": 1, "fork": 2}[where]
+    ancestors = len(psutil.Process().parents())
+    monkeypatch.setattr(cuda, "driver_is_started", lambda: len(psutil.Process().parents()) == ancestors + depth)
+    run_ok(job(tmp_path))
+    assert not found(tmp_path)["fork"]
+
+
 def test_a_killed_rank_is_named_and_the_run_restarts(tmp_path):
     output = run_ok(job(tmp_path, "killed"), "--restarts", 1)
     assert "rank 1 was killed by SIGKILL" in output

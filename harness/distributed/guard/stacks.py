@@ -5,6 +5,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from importlib.util import find_spec
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -54,12 +55,14 @@ def in_native_thread(lines: Sequence[Line]) -> bool:
     return lines[0].file != threading.__file__ and not any(map(is_rank_root, lines))
 
 
+@cache  # every `Group` call asks this of each of its frames
 def is_users(file: str) -> bool:
     """Whether `file` is none of Python's, torch's, Lightning's, pluggy's and the core's, nor written by inductor."""
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return not standard and not file.startswith(_MACHINERY) and not dynamo.is_generated(file)
 
 
+@cache
 def is_bundled(file: str) -> bool:
     """Whether `file` is of a plugin that comes with this package. Its lines are shown only for want of the user's."""
     return file.startswith(_BUNDLED)
