@@ -4,6 +4,9 @@
 """
 
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,9 +20,34 @@ from tests.support import assert_same_weights, harness_cli, pipeline, read_metri
 
 pytestmark = [pytest.mark.ranks, pytest.mark.gpu]
 
+FORKED = """
+from pathlib import Path
+
+import diffusers.models.transformers.transformer_wan  # starts the driver, where there is one
+import psutil
+
+from tests.models import Net
+
+
+class Forked(Net):
+    def on_train_end(self):
+        how = "spawned" if "--multiprocessing-fork" in psutil.Process().cmdline() else "forked"
+        Path(__file__).with_name("found").write_text(f"{self.device.type}, {how}")
+"""
+
 
 def on(device, ranks):
     return {"accelerator": device, "devices": [0] * ranks if device == "cuda" else ranks}
+
+
+def test_the_command_forks_its_ranks_and_they_can_use_the_device(tmp_path, device):
+    """It starts afresh, since pytest's process has started the driver, and so may only spawn."""
+    (tmp_path / "project.py").write_text(FORKED)
+    job = pipeline(tmp_path, model={"_target_": "project.Forked"}, trainer=on(device, 2) | {"max_steps": 3})
+    command = [sys.executable, "-m", "harness", "run", job]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "found").read_text() == f"{device}, forked"
 
 
 @pytest.mark.parametrize(("ranks", "mesh"), [(1, {}), (2, {"fsdp": 2})], ids=["one rank", "fsdp 2"])
