@@ -52,9 +52,9 @@ class Job:
 
 
 @rank_root
-def run_rank(job: Job, rank: int, launcher: int, start_method: str | None) -> NoReturn:
-    """Join the job, do its work, and exit. `launcher` is the parent's process id, and `start_method` the parent's."""
-    system.die_with_parent(launcher)
+def run_rank(job: Job, rank: int, parent: int, start_method: str | None) -> NoReturn:
+    """Join the job, do its work, and exit. `parent` is a process id, and `start_method` the launcher's."""
+    system.die_with_parent(parent)
     multiprocessing.set_start_method(start_method, force=True)  # or a spawned rank would spawn its loaders' workers
     log = output.to_log(job.log(rank), keep_terminal=rank == 0 and not job.quiet)
     dumps.offer()
@@ -101,8 +101,10 @@ def _set_environment(job: Job, rank: int) -> None:
     if job.on_loopback:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = system.LOOPBACK_INTERFACE
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(_threads(sum(other.host == place.host for other in job.places)))
+    share = _threads(sum(other.host == place.host for other in job.places))
+    # Even an unchanged number is set. That renews a fork's thread pool now, before gloo's or autograd's threads
+    # could try to do so at the same time, which ends in torch's "Invalid thread pool!".
+    torch.set_num_threads(torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else share)
 
 
 def _threads(ranks_on_host: int) -> int:
