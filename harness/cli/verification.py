@@ -18,7 +18,7 @@ _SPREAD = 4
 def show(
     source: str, overrides: list[str], name: str | None, steps: int, tolerance: float | None, dropout: bool
 ) -> tuple[int, str]:
-    """Returns the exit status and the closing words."""
+    """Run the comparison and print its table. Returns the exit status and the closing words."""
     scratch = Path(tempfile.mkdtemp(prefix="harness-verify-"))
     result: list[verify.Step] | Outcome = []
     rounding: list[verify.Step] | Outcome = []

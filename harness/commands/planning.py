@@ -25,7 +25,6 @@ from harness.training.lightning.quiet import quietly
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
-locating = Pipeline.locating
 
 _PARSED_BY_LIGHTNING = ("max_time", "profiler", "val_check_interval")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 LINUX = sys.platform == "linux"
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 LOOPBACK_INTERFACE = "lo" if LINUX else "lo0"
 
 _M_MMAP_THRESHOLD = -3

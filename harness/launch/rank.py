@@ -99,7 +99,7 @@ def _set_environment(job: Job, rank: int) -> None:
     os.environ.update({name: str(number) for name, number in numbers.items()})
     rank_zero_only.rank = fabric_rank_zero_only.rank = rank  # type: ignore[attr-defined]
     if job.on_loopback:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        for name in system.INTERFACE_VARIABLES:
             os.environ[name] = system.LOOPBACK_INTERFACE
     share = _threads(sum(other.host == place.host for other in job.places))
     # Even an unchanged number is set. That renews a fork's thread pool now, before gloo's or autograd's threads

@@ -26,8 +26,6 @@ from harness.training.lightning.launchers import PARENT_VARIABLE
 from harness.training.lightning.trainer import SearchEnded
 from harness.training.stopping import Stopped
 
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-
 
 @contextmanager
 def alone(device: torch.device, *, with_process_group: bool) -> Iterator[World]:
@@ -35,7 +33,7 @@ def alone(device: torch.device, *, with_process_group: bool) -> Iterator[World]:
     if not with_process_group or dist.is_initialized():
         yield World.alone(device)
         return
-    with system.environment(dict.fromkeys(_INTERFACES, system.LOOPBACK_INTERFACE)):
+    with system.environment(dict.fromkeys(system.INTERFACE_VARIABLES, system.LOOPBACK_INTERFACE)):
         try:
             yield World.alone(device, dist.HashStore())
         finally:
@@ -55,7 +53,7 @@ class Membership:
         if parent:
             system.die_soon_after_parent(parent)
         if cluster.on_loopback:
-            for name in _INTERFACES:
+            for name in system.INTERFACE_VARIABLES:
                 os.environ.setdefault(name, system.LOOPBACK_INTERFACE)
         self._rendezvous = Rendezvous(cluster, settings.setup_timeout, facts, lambda: _refuse_exits(children))
         try:

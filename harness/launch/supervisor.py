@@ -146,7 +146,7 @@ class Supervisor:
             self._processes.send(signal.SIGUSR1, rank)
 
     def _name_ranks_that_never_started(self) -> None:
-        """A rank that hangs before its watchdog starts is noticed by its peers, unless they all hang."""
+        """Raise the alarm for ranks that hang before their watchdog starts. If all do, no peer would notice."""
         if missing := sorted(set(self._ranks) - self._board.statuses(self._ranks).keys()):
             text = f"{name_ranks(missing)} did not start within guard.setup_timeout"
             self._board.raise_alarm(Alarm("lost", missing[0], text))
@@ -229,7 +229,7 @@ class Supervisor:
         return Outcome(1, report.write([Alarm("lost", 0, text)], {}, {}, self._job), echo=echo, lacks_launcher=True)
 
     def _is_first_to_print(self) -> bool:
-        """The first to have a report prints it: for its node, or for the job where Slurm merges all output."""
+        """Whether this launcher prints the report: the first of its node, or under Slurm of the whole job."""
         audience = "job" if self._cluster.kind == "slurm" else self._job.places[self._ranks.start].node
         return self._board.store.add(f"printed/{audience}", 1) == 1
 

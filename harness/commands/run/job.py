@@ -87,7 +87,7 @@ def launch(
         return read_again(now=time) if read_again and pipeline.uses_now else pipeline
 
     started = time.monotonic()
-    with to_terminal(quiet), planning.locating(pipeline), ExitStack() as held:
+    with to_terminal(quiet), pipeline.locating(), ExitStack() as held:
         cluster = clusters.detect(pipeline)
         if not stands_for:
             planning.plan(pipeline)
@@ -140,11 +140,11 @@ def launch(
 
 def check(pipeline: Pipeline, *, fresh: bool) -> None:
     """Raise the mistakes for which `launch` would refuse, as far as they show without taking the run folder."""
-    with planning.locating(pipeline):
+    with pipeline.locating():
         planning.plan(pipeline)
     for number, stage in enumerate(pipeline.stages):
         stage_folder = pipeline.output_dir / stage.name
-        with planning.locating(pipeline, stage):
+        with pipeline.locating(stage):
             if listed(stage_folder) and not fresh and not planning.is_trial(pipeline):
                 schedule.judge(stage, schedule.StageRecord.of(stage, number, [], pipeline.output_dir), stage_folder)
             elif fresh or not stage_folder.exists():
@@ -152,7 +152,7 @@ def check(pipeline: Pipeline, *, fresh: bool) -> None:
 
 
 def _warn_of_old_results(pipeline: Pipeline, code: Code) -> None:
-    """The summary shows the results of every stage, including those that an earlier job has finished."""
+    """Warn of stages that older code has finished, since the summary shows their results too."""
     stages: dict[str, list[str]] = {}
     for stage in pipeline.stages:
         if changes := code.changes(pipeline.output_dir / stage.name):
@@ -199,7 +199,7 @@ def _check_stages(
     data, decisions = {}, {}
     for number, stage in enumerate(pipeline.stages):
         stage_folder = pipeline.output_dir / stage.name
-        with planning.locating(pipeline, stage):
+        with pipeline.locating(stage):
             layout = Layout(stands_for.places if stands_for else rendezvous.places)
             data[stage.name] = _check_inputs(stage, stage_folder, layout)
             record = schedule.StageRecord.of(stage, number, data[stage.name], pipeline.output_dir)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from harness.commands import planning
 from harness.commands.run.summary import shorten
 from harness.distributed.world import World
 from harness.errors import PipelineError
@@ -44,7 +43,7 @@ class StageRunner:
             if any(world.control.all_gather_object(stop.requested)):
                 raise Stopped
             stage_folder = self.pipeline.output_dir / stage.name
-            with planning.locating(self.pipeline, stage):
+            with self.pipeline.locating(stage):
                 record = self._open(stage, number, stage_folder, code) if code else None
                 if not world.control.broadcast_object(record is not None, src=0):
                     continue

@@ -34,7 +34,7 @@ def replicas_of(trainer: StageTrainer) -> list[list[int]]:
 
 
 def stop_settings(stage: Stage) -> dict[str, Any]:
-    """A stage that stopped early stays stopped for as long as these are the same."""
+    """The settings that decide on stopping early. A stopped stage stays so for as long as these are the same."""
     return {key: value for key, value in stage.settings.items() if key.startswith(_STOP_SETTINGS)}
 
 
@@ -141,7 +141,7 @@ class Checkpointer(Saves):
         self._writer.close()
 
     def _has_passed(self, every: int | None, step: int) -> bool:
-        """With several optimizers, the count of steps can pass a multiple without meeting it."""
+        """Whether `step` is past a multiple of `every` since the last save. Several optimizers can step over one."""
         return every is not None and step // every > self._saved_step // every
 
     def _is_due(self, step: int) -> bool:

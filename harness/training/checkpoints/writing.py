@@ -288,7 +288,7 @@ def _remove(checkpoint: Path) -> None:
 
 
 def _to_host(tensor: Tensor, reusable: Tensor | None) -> Tensor:
-    """Reusing the last save's memory spares its page faults, which cost more than the copy."""
+    """Copy `tensor` to the host, into the last save's memory if it fits: page faults cost more than the copy."""
     if reusable is None or (reusable.shape, reusable.dtype) != (tensor.shape, tensor.dtype):
         return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
     tensors.local(reusable).copy_(tensors.local(tensor))
