@@ -33,8 +33,8 @@ ADJUST = double
 class Table(Dataset):
     transform = None
 
-    def __init__(self, transform=None):
-        self.rows, self.labels = np.arange(2.0 * SIZE).reshape(SIZE, 2), list(range(SIZE))
+    def __init__(self, transform=None, size=SIZE):
+        self.rows, self.labels = np.arange(2.0 * size).reshape(size, 2), list(range(size))
         self.steps, self.by_sample = [], [[double] for _ in range(2)]
         if transform:
             self.transform = transform
@@ -181,6 +181,18 @@ def from_the_seed(self, index):
     return torch.rand((), generator=torch.Generator().manual_seed(torch.initial_seed()))
 
 
+class DrawnOnce:
+    by = None
+
+    def __call__(self, row):
+        self.by = self.by or draw()
+        return row + self.by
+
+
+def many_parts(transform):
+    return ConcatDataset([Table(transform if part == RARE else None, size=1) for part in range(SIZE)])
+
+
 def frame():
     return pytest.importorskip("pandas").DataFrame({"value": np.arange(100.0)})
 
@@ -230,6 +242,8 @@ IMPURE = {
     "pandas": lambda: Fetching(lambda self, index: self.frame.sample().to_numpy().item(), frame=frame(), sample=True),
     "a subset": lambda: Subset(Table(draw), range(SIZE)),
     "one part": lambda: Subset(ConcatDataset([Table(), Table(draw)]), range(0, 2 * SIZE, 2)),
+    "one of many parts": lambda: many_parts(lambda row: row + from_the_seed(None, 0)),
+    "one of many parts, which draws once": lambda: many_parts(DrawnOnce()),
     "all at once": lambda: AtOnce(torch.arange(SIZE)),
 }
 

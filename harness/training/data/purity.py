@@ -8,7 +8,7 @@ only costs time.
 
 import builtins
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import chain, islice
 from types import CodeType, FunctionType
@@ -44,6 +44,7 @@ _PLAIN = {type(None), bool, int, float, str, bytes, range, Tensor, torch.dtype, 
 _PLAIN |= set(np.sctypeDict.values()) - {np.object_, np.void}
 
 _FEW_ITEMS = 32
+_DEEPEST_ROW = 3
 _MOST_OBJECTS = 128
 """To look at more for each batch would take as long as seeding."""
 
@@ -55,7 +56,8 @@ class _MayDraw(Exception):
 def cannot_draw(*roots: object) -> bool:
     """Whether that holds for a dataset and its indices, as they are now.
 
-    A long list or dict is taken for rows of data that are like its first and its last.
+    A long list or dict is taken for rows of data if its first and its last item are that. Objects say nothing of their
+    neighbours: of a `ConcatDataset`'s many parts, only some may augment.
     """
     try:
         _Search().run(roots)
@@ -140,5 +142,19 @@ def _names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-def _some(items: Any) -> Iterator[Any]:
-    return iter(items) if len(items) <= _FEW_ITEMS else chain(islice(items, 1), islice(reversed(items), 1))
+def _some(items: Any) -> list[Any]:
+    """Those of `items` that have to be looked at."""
+    if len(items) <= _FEW_ITEMS:
+        return list(items)
+    ends = [next(iter(items)), next(reversed(items))]
+    if not all(_is_data(end, _DEEPEST_ROW) for end in ends):
+        raise _MayDraw
+    return ends
+
+
+def _is_data(value: Any, depth: int) -> bool:
+    kind = type(value)
+    if kind in (list, tuple, dict) and depth:
+        items = islice(value.values() if kind is dict else value, _FEW_ITEMS)
+        return all(_is_data(item, depth - 1) for item in items)
+    return kind in _PLAIN or kind in (np.ndarray, np.memmap)
