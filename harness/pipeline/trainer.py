@@ -84,6 +84,8 @@ def trainer_arguments(node: Node | None, converter: Converter) -> dict[str, Any]
             named |= {"strategy": options} if options else {}
         elif name == "_target_":
             report.attempt(_check_class, value)
+        elif name == "pipeline":
+            report.attempt(_check_no_pipeline, value)
         elif name in ("callbacks", "logger") and isinstance(value, Map) and _is_named_mapping(value):
             named[str(name)] = _named_targets(value, name, converter, report)
         else:
@@ -104,6 +106,13 @@ def _check_class(node: Node) -> None:
     if cls not in (lightning.Trainer, import_module("harness").Trainer):
         message = f"stages run on the harness's own Trainer, so {cls.__name__} would not be used; remove this key"
         raise node.error(f"{message}, and move what it adds into a callback or a plugin", key)
+
+
+def _check_no_pipeline(node: Node) -> None:
+    """LightningCLI prints this argument of `harness.Trainer` too, as null unless it was given."""
+    if not is_null(node):
+        remedy = "move its keys to the top level, or name its file in `extends`"
+        raise node.error(f"only a script's `harness.Trainer` takes this; {remedy}", "trainer.pipeline")
 
 
 def _is_named_mapping(section: Map) -> bool:

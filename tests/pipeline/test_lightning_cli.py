@@ -51,16 +51,21 @@ def cli(monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     monkeypatch.setenv("PL_SEED_WORKERS", "0")
     bases = {"model_class": pl.LightningModule, "datamodule_class": pl.LightningDataModule}
-    return lambda *args: LightningCLI(
-        **bases, subclass_mode_model=True, subclass_mode_data=True, save_config_callback=None, args=list(args)
+    return lambda *args, **options: LightningCLI(
+        **bases,
+        **options,
+        subclass_mode_model=True,
+        subclass_mode_data=True,
+        save_config_callback=None,
+        args=list(args),
     )
 
 
 @pytest.fixture
 def printed(cli, capsys):
-    def printed(*args):
+    def printed(*args, **options):
         with pytest.raises(SystemExit):
-            cli(*args, "--print_config")
+            cli(*args, "--print_config", **options)
         Path("config.yaml").write_text(capsys.readouterr().out)
         return Path("config.yaml")
 
@@ -86,6 +91,13 @@ def test_a_printed_config_loads(load, printed):
         "optimizer.lr": 0.1,
     }
     assert (stage.lr_scheduler.partial, stage.lr_scheduler.get("monitor")) == (True, "val_loss")
+
+
+def test_a_config_that_was_printed_for_our_trainer_loads(load, refuse, printed):
+    config = printed("fit", *PROJECTS["plateau"], trainer_class=harness.Trainer).read_text()
+    assert "pipeline: null" in config
+    assert load(config).stages[0].trainer["max_epochs"] == 4
+    assert "move its keys to the top level" in str(refuse(config.replace("pipeline: null", "pipeline: {seed: 1}")))
 
 
 def test_configs_of_other_subcommands_do_not_train(load, refuse, printed):
