@@ -27,9 +27,10 @@ def with_installed(own: typer.Typer) -> typer.Typer:
 
 def _add_stand_in(app: typer.Typer, name: str, entries: Sequence[metadata.EntryPoint]) -> None:
     packages = " and ".join(entry.dist.name if entry.dist else entry.module for entry in entries)
+    summary = f"From {packages}. `harness {name} --help` says what it does."
     takes_anything = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
 
-    @app.command(name, help=f"From {packages}.", add_help_option=False, context_settings=takes_anything)
+    @app.command(name, help=summary, add_help_option=False, context_settings=takes_anything)
     def stand_in(context: typer.Context) -> None:
         if len(entries) > 1:
             raise PipelineError(f"{packages} both offer the command {name!r}; uninstall one")

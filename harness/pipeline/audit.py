@@ -68,7 +68,8 @@ def stray_stages(root: Map, documents: Sequence[Document]) -> Iterator[Problem]:
             match = near_match(name, defined.get(name, defined), 0.75)
             if match or name not in defined:
                 remedy = f"did you mean `{match}`? If not," if match else "if that is meant,"
-                yield Problem(f"adds a new stage; {remedy} give it an `action`", f"stages.{name}", node.where)
+                beside = f" beside {', '.join(f'`{each}`' for each in defined)}" if defined and not match else ""
+                yield Problem(f"adds a new stage{beside}; {remedy} give it an `action`", f"stages.{name}", node.where)
 
 
 def idle_overrides(

@@ -73,6 +73,7 @@ def test_dropping_a_stage(load, off):
     [
         ("stages.smaple=false", "no such stage to drop; did you mean `sample`?"),
         ("stages.trian.seed=1", "adds a new stage; did you mean `train`?"),
+        ("stages.vae.seed=1", "adds a new stage beside `train`, `sample`; if that is meant"),
         ("stages.train=false", "neither an earlier stage nor a file"),
         ("stages.train.weights_from=sample", "has not run by then"),
         ("stages.sample.weights_from=trian:best", "did you mean `train`?"),
