@@ -26,7 +26,7 @@ def is_compiling(innermost: FrameType) -> bool:
 
 
 def never_trace(package: str) -> None:
-    """Have a call into `package` break the graph and run eagerly.
+    """Have a call into `package`, or into a module, break the graph and run eagerly.
 
     Unlike `torch.compiler.disable`, this adds no frame and no cost to the calls of a run that compiles nothing.
     """

@@ -31,6 +31,7 @@ class Compiling:
     def start(self) -> None:
         # A `Group` call in compiled code must reach the guard's check each time, and the backend with its own memory.
         dynamo.never_trace("harness.distributed")
+        dynamo.never_trace("harness.compat.views")
         dynamo.on_recompile_limit(self._give_up)
 
     def post(self, frames: Iterable[FrameType], tick: int) -> None:
