@@ -1,7 +1,8 @@
 """How long a checkpoint with a full gather buffer of 2 GB holds up training, against writing it while training waits.
 
 A step waits 50 ms, as for a GPU, draws from both buffers and adds 3 real blocks to each. What counts is all the time
-that steps lose from the checkpoint's start until it is whole. Needs 4 GB of disk.
+that steps lose from the checkpoint's start until it is whole. A rank has one thread, and the writer needs a core
+beside it. Needs 4 GB of disk.
 """
 
 import functools
@@ -43,6 +44,7 @@ class Recycler(LightningModule):
         self.clock = time.thread_time if cpu_time else time.perf_counter
 
     def on_train_start(self):
+        torch.set_num_threads(1)
         self.context = context = harness.context(self.trainer)
         self.world, self.plugin = context.groups["world"], context.plugins["gather_buffer"]
         self.store = self.plugin.open(context, BLOCKS)

@@ -52,7 +52,7 @@ class Simulation:
         self.boards = [Board(address.connect(60)) for _ in range(size)]
         self.boards[0].prepare(size)
         self.guards = [Guard(address, rank, size, self.settings, io.StringIO(), logs) for rank in range(size)]
-        self.groups = [guard.watch_group("world", tuple(range(size))) for guard in self.guards]
+        self.groups = [guard.watch_group("world", tuple(range(size)), 0) for guard in self.guards]
         self.launchers = [Heartbeats(self.boards[r], places, range(r, r + 1), 600, 3600) for r in range(size)]
         self.threads = ThreadPoolExecutor(size)
 
@@ -107,6 +107,7 @@ class Simulation:
 def measure(size, pipe, logs, results):
     # A real rank has a few threads to look at and a deep stack, and this process a thousand and a shallow one.
     waits.Waits.stack = lambda self: STACK
+    waits.Waits.frames = lambda self: []
     threading.stack_size(2**19)
     with system.silenced(2):
         job = Simulation(size, pipe, logs)
@@ -119,7 +120,7 @@ def measure(size, pipe, logs, results):
     polling = job.store_seconds(job.poll_once) / poll_interval(size, TICK)
     lengths = iter(range(2, 100))
     changed = job.store_seconds(lambda: job.all_step(next(lengths)))
-    results.put((max(steady, 0) + polling, on_rank, changed, job.store_seconds(job.fail)))
+    results.send((max(steady, 0) + polling, on_rank, changed, job.store_seconds(job.fail)))
 
 
 def main():
@@ -129,12 +130,15 @@ def main():
     system.raise_open_file_limit()
     context, rows = multiprocessing.get_context("fork"), {}
     for size in SIZES:
-        (ours, theirs), results = context.Pipe(), context.Queue()
+        ours, theirs = context.Pipe()
         with tempfile.TemporaryDirectory() as logs:
             server = context.Process(target=serve, args=(theirs,), daemon=True)
-            ranks = context.Process(target=measure, args=(size, ours, Path(logs), results), daemon=True)
-            server.start(), ranks.start()
-            rows[size] = store, on_rank, changed, failure = results.get(timeout=500)
+            server.start()
+            results, sender = context.Pipe(duplex=False)
+            ranks = context.Process(target=measure, args=(size, ours, Path(logs), sender), daemon=True)
+            with sender:  # closed here, so that a simulation that fails ends the wait
+                ranks.start()
+            rows[size] = store, on_rank, changed, failure = results.recv()
             ranks.kill(), server.kill()
         figures = f"the store {store:.2%}, a rank {on_rank:.2%}"
         report(f"{size} ranks: of a steady one-second step", figures, "1%", store + on_rank <= 0.01)
