@@ -56,7 +56,7 @@ def check_sizes(stage: harness.Stage, module: Recipe, geometry: Geometry, sp: in
         raise harness.PipelineError(message, key="model.rollout.given")
 
 
-def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> str | None:
+def check_files(stage: harness.Stage, folder: Path, sp: int) -> str | None:
     if builds(stage.model, WithEncoders):
         sources = stage.model.build().sources
         sources.pin()
@@ -66,7 +66,7 @@ def check_files(stage: harness.Stage, folder: Path, layout: harness.Layout) -> s
         module: Recipe = stage.model.build()
         module.check_model(module.variant, module.geometry)
         # The sizes are checked again, since `plan` downloads nothing and may not have had the configs.
-        check_sizes(stage, module, module.geometry, len(layout["sp"][0]))
+        check_sizes(stage, module, module.geometry, sp)
         if isinstance(module, VideoDistillation) and stage.action == "fit":
             distillation.warn_of_unfit_teacher(module, stage)
         if builds(stage.data, PromptData):

@@ -44,8 +44,11 @@ class Video:
         return plan(stage, layout, plugins)
 
     @harness.hookimpl
-    def harness_check_inputs(self, stage: harness.Stage, folder: Path, layout: harness.Layout) -> str | None:
-        fingerprint = check_files(stage, folder, layout)
+    def harness_check_inputs(
+        self, stage: harness.Stage, folder: Path, layout: harness.Layout | None = None
+    ) -> str | None:
+        # A subclass that was written for the first release passes no layout.
+        fingerprint = check_files(stage, folder, len(layout["sp"][0]) if layout is not None else 1)
         weights = check_weights(stage)
         return f"{fingerprint} {weights}" if weights else fingerprint
 

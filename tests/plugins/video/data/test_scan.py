@@ -2,6 +2,7 @@ import logging
 import os
 import re
 import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import harness
+from harness.commands import planning
+from harness_plugins.video import Video
 from harness_plugins.video.data import VideoData, check_inputs, read_clip
 from tests.plugins.video.data.videos import captions, scanned, write_counter
 
@@ -119,6 +122,13 @@ def test_check_inputs_refuses_and_leaves_no_thread(faulty, tmp_path, kind):
     with pytest.raises(harness.PipelineError, match=r"gone\.mp4"):
         check_inputs(stage(faulty, kind), tmp_path / "run" / "fit")
     assert threading.enumerate() == threads
+
+
+def test_a_subclass_of_the_plugin_may_call_its_check_as_in_the_first_release(faulty, tmp_path):
+    (minimal,) = planning.read("minimal", []).stages
+    checked = replace(minimal, data=stage(faulty).data)
+    with pytest.raises(harness.PipelineError, match=r"gone\.mp4"):
+        Video().harness_check_inputs(checked, tmp_path / "run" / "fit")
 
 
 def test_check_inputs_waits_only_for_what_the_run_will_write(tmp_path):
