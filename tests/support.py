@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 import harness.commands.run.job  # noqa: F401 - imported once, before the forks
@@ -63,6 +64,28 @@ class Command:
 
 def harness_cli(*arguments, cwd=None, env=None, timeout=240):
     return Command(*arguments, cwd=cwd, env=env).wait(timeout)
+
+
+def signal_family(command, number):
+    """As a terminal or a scheduler does."""
+    launcher = psutil.Process(command.pid)
+    for each in [launcher, *launcher.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def steps(run):
+    """Those of the whole checkpoints of the stage `fit`."""
+    return [
+        int(path.name[5:]) for path in sorted((run / "fit/checkpoints").glob("step-*[0-9]")) if "." not in path.name
+    ]
 
 
 def read_metrics(stage_folder):

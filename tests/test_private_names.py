@@ -56,6 +56,8 @@ PRIVATE = {
     f"{CONNECTORS}.logger_connector:_LoggerConnector": "_callback_metrics _first_loop_iter",
     f"{CONNECTORS}.logger_connector.result": "_ResultCollection",
     f"{CONNECTORS}.signal_connector": "_SignalConnector",
+    "multiprocessing.forkserver": "_forkserver",
+    "multiprocessing.forkserver:ForkServer": "_preload_modules",
     "torch": "_C _dynamo _foreach_norm _subclasses",
     "torch._C": "_TorchDispatchModeKey _dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _is_alias_of",
     "torch._C._distributed_c10d": "_create_work_from_future _dump_fr_trace",

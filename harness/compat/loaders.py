@@ -1,8 +1,12 @@
 """torch's `DataLoader` from the inside."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import cache
+from multiprocessing import forkserver
 from typing import Any
 from unittest import mock
 
@@ -15,10 +19,8 @@ LOADER_FILE = dataloader.__file__
 WORKER_FUNCTION = "_worker_loop"
 """The function at the root of a worker's stack."""
 _OF_TORCH = {*vars(DataLoader(Dataset())), "_iterator"}
-_SETTINGS = (
-    *("dataset", "batch_size", "drop_last", "collate_fn", "generator", "pin_memory", "timeout"),
-    *("num_workers", "prefetch_factor", "persistent_workers", "worker_init_fn", "multiprocessing_context"),
-)
+_SETTINGS = ("dataset", "batch_size", "drop_last", "collate_fn", "generator", "pin_memory", "timeout", "num_workers")
+_WORKER_SETTINGS = ("prefetch_factor", "persistent_workers", "worker_init_fn", "multiprocessing_context")
 
 
 def copy_with(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
@@ -46,6 +48,23 @@ def stop_workers(loader: object) -> None:
         loader._iterator = None
 
 
+def separate_forkserver() -> AbstractContextManager[object]:
+    """Meanwhile, the start method `forkserver` uses a server that is kept for loaders' workers.
+
+    A server hands the signal mask that it started with to all its children, and the user's own must not get that of
+    the workers.
+    """
+    server = _workers_forkserver(os.getpid())
+    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    return mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process)
+
+
+@cache
+def _workers_forkserver(pid: int) -> forkserver.ForkServer:
+    """One for each process, since only its parent can use a server. It starts with its first worker."""
+    return forkserver.ForkServer()
+
+
 def iterates_as_usual(loader: object) -> bool:
     """Whether it is torch's or torchdata's loader, or a subclass that iterates as they do."""
     return getattr(type(loader), "__iter__", None) in (DataLoader.__iter__, StatefulDataLoader.__iter__)
@@ -62,7 +81,8 @@ def streams_as_usual(loader: object) -> bool:
 
 def with_state(loader: DataLoader[Any]) -> DataLoader[Any]:
     """torchdata's loader with the settings of `loader`, which must stream as usual."""
-    settings = {name: getattr(loader, name) for name in _SETTINGS}
+    names = (*_SETTINGS, *(_WORKER_SETTINGS if loader.num_workers else ()))  # a hook may have taken the workers away
+    settings = {name: getattr(loader, name) for name in names}
     # torchdata 0.11 calls this function, which newer versions of torch warn of or lack.
     with warnings.catch_warnings(action="ignore"), mock.patch.object(torch, "set_vital", create=True):
         stateful: DataLoader[Any] = StatefulDataLoader(**settings)

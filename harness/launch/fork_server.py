@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness.compat import cuda, system
-from harness.training.stopping import STOP_SIGNALS
+from harness.training.stopping import stop_signals_blocked
 
 _POLL = 0.02
 
@@ -38,11 +38,10 @@ def fit_to_fork() -> Iterator[None]:
     system.stop_openmp_threads()
     frozen = gc.get_freeze_count()
     gc.freeze()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        yield
+        with stop_signals_blocked():
+            yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if not frozen:
             gc.unfreeze()
 

@@ -20,6 +20,16 @@ def heeded(numbers: Collection[int]) -> list[int]:
     return [each for each in numbers if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
 
 
+@contextmanager
+def stop_signals_blocked() -> Iterator[None]:
+    """In this thread. A process that it starts meanwhile inherits the block."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class Stopped(SIGTERMException):
     """All ranks have agreed to stop, and whatever there was to save is saved."""
 

@@ -16,7 +16,7 @@ from tests.launch.faults import STEP, Faulty, Forgetful, StuckData, line
 from tests.launch.nodes import ending
 from tests.manual import blocks, form
 from tests.models import Data
-from tests.support import Command, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
+from tests.support import Command, alive, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
 
 pytestmark = pytest.mark.ranks
 
@@ -34,13 +34,6 @@ def faulty(tmp_path, fault="", wait="backward", devices=3, data=None, timeout=3,
 
 def pids(tmp_path):
     return [int(path.read_text() or 0) for path in (tmp_path / "run/fit").glob("pid-*")]
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def fail(tmp_path, *arguments, **options):

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -21,17 +20,22 @@ import harness
 from harness.testing import load_weights
 from harness.training.checkpoints.folder import measure
 from tests.models import Data, Interrupt, Net, Trace, read_trace
-from tests.support import Command, assert_same_weights, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
+from tests.support import (
+    Command,
+    assert_same_weights,
+    harness_cli,
+    pipeline,
+    read_metrics,
+    run_ok,
+    signal_family,
+    steps,
+    target,
+    wait_until,
+)
 
 pytestmark = pytest.mark.ranks
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "format-1"
-
-
-def steps(run):
-    return [
-        int(path.name[5:]) for path in sorted((run / "fit/checkpoints").glob("step-*[0-9]")) if "." not in path.name
-    ]
 
 
 class Restless(Net):
@@ -113,24 +117,6 @@ class Slow(Callback):
     def on_train_batch_start(self, trainer, *_):
         (Path(trainer.default_root_dir) / "running").touch()
         time.sleep(self.seconds)
-
-
-def signal_family(command, number):
-    """As a terminal or a scheduler does."""
-    launcher = psutil.Process(command.pid)
-    for each in [launcher, *launcher.children(recursive=True)]:
-        each.send_signal(number)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_to_every_process_spares_the_loader_workers(tmp_path, number):
-    trainer = {"max_steps": 5000, "callbacks": [target(Slow, seconds=0.1)], "accumulate_grad_batches": 6}
-    command = Command("run", pipeline(tmp_path, data=target(Data, size=4000, num_workers=1), trainer=trainer))
-    wait_until((tmp_path / "run/fit/running").exists)
-    signal_family(command, number)
-    result = command.wait()
-    assert result.status == 128 + number, result.output
-    assert len(steps(tmp_path / "run")) == 1
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):

@@ -1,12 +1,8 @@
 """What Lightning iterates in place of a user's loader."""
 
-import os
-import signal
-import sys
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +15,6 @@ from harness.errors import PipelineError
 from harness.training.context import Batch, Context
 from harness.training.data.stateful import has_state
 from harness.training.seeding import derive
-from harness.training.stopping import STOP_SIGNALS
 from harness.training.stopwatch import Stopwatch
 
 _ENDED = object()
@@ -161,25 +156,3 @@ def set_epoch(batch_sampler: Any, epoch: int) -> None:
     for sampler in (batch_sampler, getattr(batch_sampler, "sampler", None)):
         if callable(announce := getattr(sampler, "set_epoch", None)):
             announce(epoch)
-
-
-@dataclass(frozen=True)
-class WorkerStart:
-    """Makes a loader's worker outlast the signal that asks its rank to finish a step, but not outlast the rank."""
-
-    users: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        if sys.platform == "linux":
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-            threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
-        if self.users is not None:
-            self.users(worker)
-
-
-def _follow(parent: int) -> None:
-    while os.getppid() == parent:
-        received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
-        if received is not None and received.si_pid == parent:
-            break
-    os._exit(0)

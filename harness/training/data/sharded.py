@@ -17,12 +17,13 @@ from harness.errors import PipelineError
 from harness.hookspecs import Share
 from harness.training.context import Batch, Context, topology
 from harness.training.data.fetching import SeededIndices, SeededOnce, one_by_one
-from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart
+from harness.training.data.loader import EpochStart, Loader, QueuedBatch
 from harness.training.data.order import Batches, Firsts, firsts, repeats_in, spread
 from harness.training.data.passes import Passes
 from harness.training.data.purity import cannot_draw
 from harness.training.data.samplers import Single, SizedIterable, batch_sampler_of, shards_itself
 from harness.training.data.unconsumed import unconsumed
+from harness.training.data.workers import shield_workers
 from harness.training.stopwatch import Stopwatch
 
 _MOST_BATCHES_TO_COUNT = 200_000
@@ -329,12 +330,13 @@ class ShardedLoader(Loader):
     def _copy(self, batch_sampler: Iterable[Sequence[Any]]) -> DataLoader[Any]:
         """The user's loader, drawing from `batch_sampler`."""
         loader = self.original
-        return copy_with(
+        copied = copy_with(
             loader,
             dataset=one_by_one(loader.dataset),
             batch_sampler=batch_sampler,
             generator=torch.Generator(),
             in_order=True,
-            worker_init_fn=WorkerStart(loader.worker_init_fn),
             collate_fn=Single(loader.collate_fn) if loader.batch_sampler is None else loader.collate_fn,
         )
+        shield_workers(copied)
+        return copied

@@ -14,10 +14,11 @@ from harness.distributed.group import Group
 from harness.errors import PipelineError
 from harness.training.context import Batch, Context
 from harness.training.data.digests import digest
-from harness.training.data.loader import EpochStart, Loader, QueuedBatch, WorkerStart, count_samples
+from harness.training.data.loader import EpochStart, Loader, QueuedBatch, count_samples
 from harness.training.data.stateful import has_state
 from harness.training.data.stream_reader import DRY, Fetch, Pass, StreamReader
 from harness.training.data.stream_workers import for_stock_loader, have_drawn
+from harness.training.data.workers import unshield_workers
 from harness.training.holders import is_local
 from harness.training.state import Bookmark
 from harness.training.stopwatch import Stopwatch
@@ -61,8 +62,6 @@ class StreamLoader(Loader):
         super().__init__(original, context, control, loop, watch)
         self.measure()
         self._inner = original
-        if isinstance(original, DataLoader):
-            original.worker_init_fn = WorkerStart(original.worker_init_fn)
         self._reader = StreamReader(original, saves=saves and self.training)
         self.ordinary_state: Any = None
         """From a checkpoint in Lightning's form, which holds only rank 0's."""
@@ -80,8 +79,8 @@ class StreamLoader(Loader):
         self.position = None
 
     def close(self) -> Any:
-        if isinstance(start := getattr(self.original, "worker_init_fn", None), WorkerStart):
-            self.original.worker_init_fn = start.users
+        if isinstance(self.original, DataLoader):
+            unshield_workers(self.original)
         self._reader.close()
         return super().close()
 

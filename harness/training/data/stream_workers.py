@@ -63,12 +63,13 @@ class WorkerStream(IterableDataset[Any]):
 class ShowDataset:
     """A `worker_init_fn` after which `get_worker_info().dataset` is the user's, whose own function may set it up."""
 
-    then: Callable[[int], None]
+    then: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
         stream: Any = torch.utils.data.get_worker_info().dataset  # type: ignore[union-attr]
         show_in_worker(stream.dataset)
-        self.then(worker)
+        if self.then is not None:
+            self.then(worker)
 
 
 class _Pass(Iterator[Any]):
