@@ -15,7 +15,7 @@ from harness.testing import run_ranks
 from tests.launch.faults import STEP, Faulty, Forgetful, StuckData, line
 from tests.launch.nodes import ending
 from tests.manual import blocks, form
-from tests.models import Data
+from tests.models import Data, Net
 from tests.support import Command, alive, harness_cli, pipeline, read_metrics, run_ok, target, wait_until
 
 pytestmark = pytest.mark.ranks
@@ -55,6 +55,17 @@ def test_an_exception_is_reported_and_not_its_echoes(tmp_path):
     assert "onnection" not in report
     assert "lightning/pytorch/trainer" in (tmp_path / "run/logs/rank-1.log").read_text()
     assert sorted(path.name for path in tmp_path.glob("run/logs/flight-recorder/*/*")) == ["rank_0", "rank_1", "rank_2"]
+
+
+class Broken(Net):
+    def training_step(self, batch, batch_idx):
+        raise ArithmeticError
+
+
+def test_a_failure_on_one_rank_does_not_blame_the_empty_flight_recorder(tmp_path):
+    result = harness_cli("run", pipeline(tmp_path, 1, model=target(Broken), trainer={"max_steps": 1}))
+    assert "ArithmeticError" in result.output
+    assert "flight recorder" not in result.output
 
 
 def test_a_rank_that_exits_with_zero_is_a_fault(tmp_path):

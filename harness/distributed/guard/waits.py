@@ -41,12 +41,12 @@ class Location(NamedTuple):
 class Waits:
     """Times the waits of one rank. The watchdog calls it at every tick."""
 
-    def __init__(self, main_thread: int) -> None:
+    def __init__(self, main_thread: int, *, has_peers: bool = True) -> None:
         self._main_thread = main_thread
         self._blocked: dict[FrameType, float] = {}
         self._suspects: set[tuple[str, int]] = set()
         self._since_reading = float("inf")
-        self._warned = False
+        self._may_warn = has_peers  # a rank on its own has no collectives to record
 
     def frames(self) -> list[FrameType]:
         """The innermost frame of the main thread, and then of each other thread that does the rank's work.
@@ -104,8 +104,8 @@ class Waits:
             return []
 
     def _warn(self, error: recorder.Unreadable) -> None:
-        if not self._warned:
-            self._warned = True
+        if self._may_warn:
+            self._may_warn = False
             log.warning(
                 "torch's flight recorder cannot be read (%s). The guard still sees calls that block the host, "
                 "but leaves a wait in DDP's backward or on a GPU to the backend's own timeout.",

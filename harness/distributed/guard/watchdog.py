@@ -50,7 +50,7 @@ class Guard(Tracker):
         self._blocking = address.connect(settings.setup_timeout)
         self._ticks_a_poll = round(poll_interval(world_size, TICK) / TICK)
         self._log_file, self.logs = log_file, logs
-        self._waits = waits.Waits(threading.get_ident())
+        self._waits = waits.Waits(threading.get_ident(), has_peers=world_size > 1)
         self._compiling = Compiling(self.board, rank)
         self._idle_too_long = False
         self._reported, self._reporting = False, threading.Lock()
