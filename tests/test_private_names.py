@@ -58,6 +58,7 @@ PRIVATE = {
     f"{CONNECTORS}.signal_connector": "_SignalConnector",
     "multiprocessing.forkserver": "_forkserver",
     "multiprocessing.forkserver:ForkServer": "_preload_modules",
+    "multiprocessing:Process": "_popen _start_method _target",
     "torch": "_C _dynamo _foreach_norm _subclasses",
     "torch._C": "_TorchDispatchModeKey _dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _is_alias_of",
     "torch._C._distributed_c10d": "_create_work_from_future _dump_fr_trace",
@@ -85,6 +86,8 @@ PRIVATE = {
     "torch.nn.parallel:DistributedDataParallel": "_post_forward _remove_autograd_hooks",
     "torch.serialization": "_get_layout",
     "torch.utils.data:DataLoader": "_iterator",
+    "torch.utils.data": "_utils",
+    "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
     "torch.utils.data._utils.worker": "_worker_loop",
     "torchmetrics:Metric": "_computed _reductions _sync_dist _update_count",
 }

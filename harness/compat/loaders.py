@@ -1,12 +1,8 @@
 """torch's `DataLoader` from the inside."""
 
 import copy
-import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from functools import cache
-from multiprocessing import forkserver
 from typing import Any
 from unittest import mock
 
@@ -46,23 +42,6 @@ def stop_workers(loader: object) -> None:
     if isinstance(loader, DataLoader) and hasattr(loader._iterator, "_shutdown_workers"):
         loader._iterator._shutdown_workers()  # type: ignore[union-attr]
         loader._iterator = None
-
-
-def separate_forkserver() -> AbstractContextManager[object]:
-    """Meanwhile, the start method `forkserver` uses a server that is kept for loaders' workers.
-
-    A server hands the signal mask that it started with to all its children, and the user's own must not get that of
-    the workers.
-    """
-    server = _workers_forkserver(os.getpid())
-    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
-    return mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process)
-
-
-@cache
-def _workers_forkserver(pid: int) -> forkserver.ForkServer:
-    """One for each process, since only its parent can use a server. It starts with its first worker."""
-    return forkserver.ForkServer()
 
 
 def iterates_as_usual(loader: object) -> bool:

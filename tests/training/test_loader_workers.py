@@ -2,17 +2,22 @@
 
 import multiprocessing
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import harness
+from harness.training.data.workers import shielding_workers
 from tests.models import Data, Net, Points
-from tests.support import Command, alive, pipeline, run_ok, signal_family, steps, target, wait_until
+from tests.support import Command, alive, harness_cli, pipeline, run_ok, signal_family, steps, target, wait_until
 
 pytestmark = [pytest.mark.ranks, pytest.mark.compat]
 
@@ -57,21 +62,32 @@ class Stream(IterableDataset):
         return iter([Points(4)[index] for index in range(4)])
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
 class Gated(LightningDataModule):
-    def __init__(self, folder: str, start_method: str, stream: bool = False):
+    def __init__(self, folder: str, start_method: str, kind: str):
         super().__init__()
-        self.folder, self.start_method, self.stream = folder, start_method, stream
+        self.folder, self.start_method, self.kind = folder, start_method, kind
 
     def train_dataloader(self):
-        dataset = Stream() if self.stream else Points(4)
+        dataset = Stream() if self.kind == "stream" else Points(4)
         dataset.gate = Gate(self.folder)
         os.register_at_fork(after_in_child=dataset.gate.wait)
-        return DataLoader(dataset, 2, num_workers=1, multiprocessing_context=self.start_method)
+        loader = DataLoader(dataset, 2, num_workers=1, multiprocessing_context=self.start_method)
+        return Wrapper(loader) if self.kind == "wrapped" else loader
 
 
-@pytest.mark.parametrize(("start_method", "stream"), [*((each, False) for each in START_METHODS), ("fork", True)])
-def test_a_signal_spares_a_worker_that_is_only_starting(tmp_path, start_method, stream):
-    data = target(Gated, folder=str(tmp_path), start_method=start_method, stream=stream)
+@pytest.mark.parametrize(
+    ("start_method", "kind"), [*((each, "map") for each in START_METHODS), ("fork", "stream"), ("fork", "wrapped")]
+)
+def test_a_signal_spares_a_worker_that_is_only_starting(tmp_path, start_method, kind):
+    data = target(Gated, folder=str(tmp_path), start_method=start_method, kind=kind)
     trainer = {"max_steps": 5000, "callbacks": [target(Slow)], "limit_val_batches": 0}
     command = Command("run", pipeline(tmp_path, 1, data=data, trainer=trainer))
     wait_until((tmp_path / "held").exists)
@@ -80,6 +96,101 @@ def test_a_signal_spares_a_worker_that_is_only_starting(tmp_path, start_method, 
     result = command.wait()
     assert result.status == 128 + signal.SIGTERM, result.output
     assert len(steps(tmp_path / "run")) == 1
+
+
+def test_a_worker_that_is_stuck_as_it_starts_can_be_terminated(tmp_path):
+    (tmp_path / "run/fit").mkdir(parents=True)
+    (tmp_path / "run/fit/running").touch()
+    dataset = Points(4)
+    dataset.gate = Gate(tmp_path)
+    with shielding_workers():
+        batches = iter(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    wait_until((tmp_path / "held").exists)
+    (worker,) = batches._workers
+    batches._shutdown_workers()
+    assert not worker.is_alive()
+
+
+LEAVES_A_WORKER = """
+import harness
+from torch.utils.data import DataLoader
+from tests.models import Data, Net, Points
+
+class Peeks(Net):
+    def on_train_start(self):
+        self.batches = iter(DataLoader(Points(64), num_workers=1))
+        next(self.batches)
+
+model = Peeks()
+harness.Trainer(accelerator="cpu", fast_dev_run=True).fit(model, Data())
+"""
+
+
+def test_a_script_exits_quietly_while_a_worker_is_still_running():
+    command = [sys.executable, "-c", LEAVES_A_WORKER]
+    result = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120, check=True
+    )
+    assert "Traceback" not in result.stderr
+
+
+class LargeData(LightningDataModule):
+    """Its dataset does not fit a pipe, so the rank waits in `start` for as long as its worker is at the gate."""
+
+    def __init__(self, folder: str):
+        super().__init__()
+        self.folder = folder
+
+    def train_dataloader(self):
+        dataset = Points(4)
+        dataset.gate, dataset.ballast = Gate(self.folder), bytes(2**22)
+        return DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn")
+
+
+def test_a_rank_takes_signals_while_it_waits_for_a_worker_to_start(tmp_path):
+    trainer = {"max_steps": 5000, "callbacks": [target(Slow)], "limit_val_batches": 0}
+    command = Command("run", pipeline(tmp_path, 1, data=target(LargeData, folder=str(tmp_path)), trainer=trainer))
+    wait_until((tmp_path / "held").exists)
+    ranks = [each for each in psutil.Process(command.pid).children() if each.children()]
+    masks = [re.search(r"SigBlk:\s+(\w+)", Path(f"/proc/{rank.pid}/status").read_text())[1] for rank in ranks]
+    signal_family(command, signal.SIGTERM)
+    (tmp_path / "open").touch()
+    assert command.wait().status == 128 + signal.SIGTERM
+    assert [int(mask, 16) for mask in masks] == [0]
+
+
+class Decoding(Points):
+    """Ends a program once it has read enough, as one does with ffmpeg."""
+
+    def __getitem__(self, index):
+        with subprocess.Popen(["/bin/sleep", "60"]) as program:
+            program.terminate()
+            assert program.wait() == -signal.SIGTERM
+        return super().__getitem__(index)
+
+
+class DecodedData(LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(Decoding(2), 2, num_workers=1)
+
+
+def test_a_dataset_can_terminate_a_program_that_it_runs(tmp_path):
+    run_ok(pipeline(tmp_path, 1, data=target(DecodedData), trainer={"max_steps": 1, "limit_val_batches": 0}))
+
+
+class SignalsItsWorkers(Callback):
+    """As `os.killpg` would."""
+
+    def on_train_batch_start(self, *_):
+        for process in [*multiprocessing.active_children(), multiprocessing.current_process()]:
+            os.kill(process.pid, signal.SIGTERM)
+
+
+def test_a_ranks_own_sigterm_spares_its_workers_too(tmp_path):
+    trainer = {"max_steps": 5, "callbacks": [target(SignalsItsWorkers)], "accumulate_grad_batches": 6}
+    result = harness_cli("run", pipeline(tmp_path, 1, data=target(Data, num_workers=1), trainer=trainer))
+    assert result.status == 128 + signal.SIGTERM, result.output
+    assert steps(tmp_path / "run") == [1]
 
 
 class Stuck(Points):
@@ -184,7 +295,6 @@ def in_worker_by_epoch(trainer_class, **settings):
     model = SwitchesWorkers(loader)
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
     trainer_class(accelerator="cpu", max_epochs=3, **quiet, **settings).fit(model, loader)
-    assert loader.multiprocessing_context is None
     return model.in_worker
 
 

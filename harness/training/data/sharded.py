@@ -23,7 +23,6 @@ from harness.training.data.passes import Passes
 from harness.training.data.purity import cannot_draw
 from harness.training.data.samplers import Single, SizedIterable, batch_sampler_of, shards_itself
 from harness.training.data.unconsumed import unconsumed
-from harness.training.data.workers import shield_workers
 from harness.training.stopwatch import Stopwatch
 
 _MOST_BATCHES_TO_COUNT = 200_000
@@ -330,7 +329,7 @@ class ShardedLoader(Loader):
     def _copy(self, batch_sampler: Iterable[Sequence[Any]]) -> DataLoader[Any]:
         """The user's loader, drawing from `batch_sampler`."""
         loader = self.original
-        copied = copy_with(
+        return copy_with(
             loader,
             dataset=one_by_one(loader.dataset),
             batch_sampler=batch_sampler,
@@ -338,5 +337,3 @@ class ShardedLoader(Loader):
             in_order=True,
             collate_fn=Single(loader.collate_fn) if loader.batch_sampler is None else loader.collate_fn,
         )
-        shield_workers(copied)
-        return copied

@@ -18,7 +18,6 @@ from harness.training.data.loader import EpochStart, Loader, QueuedBatch, count_
 from harness.training.data.stateful import has_state
 from harness.training.data.stream_reader import DRY, Fetch, Pass, StreamReader
 from harness.training.data.stream_workers import for_stock_loader, have_drawn
-from harness.training.data.workers import unshield_workers
 from harness.training.holders import is_local
 from harness.training.state import Bookmark
 from harness.training.stopwatch import Stopwatch
@@ -79,8 +78,6 @@ class StreamLoader(Loader):
         self.position = None
 
     def close(self) -> Any:
-        if isinstance(self.original, DataLoader):
-            unshield_workers(self.original)
         self._reader.close()
         return super().close()
 

@@ -11,7 +11,6 @@ from harness.training.data.digests import digest
 from harness.training.data.loader import set_epoch
 from harness.training.data.stateful import forget_loaded_state, has_state
 from harness.training.data.stream_workers import ShowDataset, WorkerStream
-from harness.training.data.workers import shield_workers
 from harness.training.plain import mark
 from harness.training.seeding import reseed
 from harness.training.state import Bookmark
@@ -218,8 +217,6 @@ class StreamReader:
     def _follow_original(self) -> None:
         """Read through torchdata's loader where there is a state to keep: the dataset's, or that of lasting workers."""
         loader = self._original
-        if isinstance(loader, DataLoader):
-            shield_workers(loader)
         if self._saves and self._usual and not has_state(loader) and loaders.changed_settings(loader, self._copied):
             self.close()
             needed = has_state(loader.dataset) or loader.persistent_workers

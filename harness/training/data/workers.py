@@ -1,74 +1,59 @@
 """A loader's workers outlast the signal that asks their rank to finish a step, but do not outlast the rank.
 
-Terminals and schedulers send that signal to every process of a job. A `worker_init_fn` would come too late to block
-it: a spawned worker imports torch for seconds before it gets there, and does so in every epoch. So a worker inherits
-the block from the thread that starts it.
+Terminals and schedulers send that signal to every process of a job. A `worker_init_fn` would come too late for it: a
+spawned worker imports torch for seconds before it gets there, and does so in every epoch. So a worker starts with the
+stop signals blocked, and unblocks them once it has handlers that do nothing. Neither a lasting block nor `SIG_IGN`
+would do, since a dataset's own subprocesses inherit those and could not be terminated.
 """
 
-import copy
 import multiprocessing
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from multiprocessing.process import BaseProcess
 
-from torch.utils.data import DataLoader
+from harness.compat import system, workers
+from harness.training.stopping import STOP_SIGNALS, heeded, stop_signals_blocked
 
-from harness.compat import loaders, system
-from harness.training.stopping import STOP_SIGNALS, stop_signals_blocked
-
-
-def shield_workers(loader: DataLoader[Any]) -> None:
-    """Give the loader a copy of its `multiprocessing_context` that starts shielded workers, unless it has one."""
-    if not loader.num_workers:
-        unshield_workers(loader)  # torch refuses a context where there are no workers
-    elif system.LINUX and _shield_of(loader) is None:
-        users = loader.multiprocessing_context
-        context: Any = copy.copy(users or multiprocessing.get_context())
-        context.Process = _ShieldedProcess(users)
-        loader.multiprocessing_context = context
+_SECONDS_TO_END = 2
 
 
-def unshield_workers(loader: DataLoader[Any]) -> None:
-    """Give the loader back the context that the user gave it."""
-    shield = _shield_of(loader)
-    if shield is not None:
-        loader.multiprocessing_context = shield.users if loader.num_workers else None
+def shielding_workers() -> AbstractContextManager[object]:
+    """Shield the workers that any `DataLoader` starts meanwhile, even one that is hidden in another loader."""
+    return workers.starting_through(_start) if system.LINUX else nullcontext()
 
 
-@dataclass(frozen=True)
-class _ShieldedProcess:
-    """Stands in for a context's `Process`."""
-
-    users: Any
-
-    def __call__(self, target: Callable[..., None], args: tuple[Any, ...]) -> Any:
-        process: Any = (self.users or multiprocessing).Process(target=_work, args=(target, *args))
-        process.start = partial(_start, process)
-        return process
+def _start(worker: BaseProcess, start: Callable[[], None]) -> None:
+    workers.run_first(worker, _shield)
+    with workers.creating_within(worker, stop_signals_blocked):
+        start()
+    workers.terminate_with(worker, partial(_terminate, weakref.proxy(worker)))
 
 
-def _shield_of(loader: DataLoader[Any]) -> _ShieldedProcess | None:
-    process = getattr(loader.multiprocessing_context, "Process", None)
-    return process if isinstance(process, _ShieldedProcess) else None
+def _terminate(worker: BaseProcess) -> None:
+    """Stands in for `worker.terminate`, whose SIGTERM would do nothing. torch reports a killed worker as a failure."""
+    if worker.is_alive() and worker.pid is not None:
+        os.kill(worker.pid, signal.SIGRTMIN)
+        worker.join(_SECONDS_TO_END)
+        worker.kill()
 
 
-def _start(process: Any) -> None:
-    del process.start  # which uncovers the method
-    with stop_signals_blocked(), loaders.separate_forkserver():
-        process.start()
-
-
-def _work(loop: Callable[..., None], *args: Any) -> None:
+def _shield() -> None:
+    """Runs in the worker."""
+    signal.signal(signal.SIGRTMIN, lambda *_: os._exit(0))
+    for number in heeded(STOP_SIGNALS):
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)  # or a native decoder's read would fail
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_follow_rank, args=(os.getppid(),), daemon=True).start()
-    loop(*args)
 
 
 def _follow_rank(parent: int) -> None:
-    """End the worker once its rank signals it or is gone.
+    """End the worker once its rank is gone.
 
     A forked worker's siblings keep its rank's sentinel open, so its `parent` is watched too. Under `forkserver` that
     is the server and not the rank.
@@ -76,7 +61,5 @@ def _follow_rank(parent: int) -> None:
     rank = multiprocessing.parent_process()
     assert rank is not None
     while os.getppid() == parent and rank.is_alive():
-        received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
-        if received is not None and received.si_pid == rank.pid:
-            break
+        rank.join(0.5)
     os._exit(0)

@@ -21,6 +21,7 @@ from harness.pipeline.stages import Action
 from harness.training.context import Context
 from harness.training.data.loader import Loader
 from harness.training.data.stage_data import StageData
+from harness.training.data.workers import shielding_workers
 from harness.training.lightning import adoption, metrics
 from harness.training.lightning.connectors import CheckpointConnector, DataConnector, SignalConnector
 from harness.training.lightning.evaluation import EvaluationLoop, PredictionLoop
@@ -111,7 +112,7 @@ class StageTrainer(Trainer):
         """Lightning calls this on every rank for each `fit`, `validate`, `test` and `predict`."""
         if model._compiler_ctx is not None and "log" not in vars(model):  # dynamo fails inside of `self.log`
             model.log = torch.compiler.disable(model.log)  # type: ignore[method-assign]
-        with self.starter.stage(self, ckpt_path) as runtime:
+        with self.starter.stage(self, ckpt_path) as runtime, shielding_workers():
             self.strategy.begin_stage(runtime)
             self.stopping, self.limit_readers = False, {}
             self.fit_loop.history = HistoryKeeper(self)
