@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import harness
+from harness.testing import run_ranks
 from harness.training.data.workers import shielding_workers
 from tests.models import Data, Net, Points
 from tests.support import Command, alive, harness_cli, pipeline, run_ok, signal_family, steps, target, wait_until
@@ -98,17 +99,21 @@ def test_a_signal_spares_a_worker_that_is_only_starting(tmp_path, start_method, 
     assert len(steps(tmp_path / "run")) == 1
 
 
+def outlasts_its_loader(context, folder):
+    dataset = Points(4)
+    dataset.gate = Gate(folder)
+    with shielding_workers():
+        batches = iter(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    wait_until((folder / "held").exists)
+    (worker,) = batches._workers
+    batches._shutdown_workers()
+    return worker.is_alive()
+
+
 def test_a_worker_that_is_stuck_as_it_starts_can_be_terminated(tmp_path):
     (tmp_path / "run/fit").mkdir(parents=True)
     (tmp_path / "run/fit/running").touch()
-    dataset = Points(4)
-    dataset.gate = Gate(tmp_path)
-    with shielding_workers():
-        batches = iter(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
-    wait_until((tmp_path / "held").exists)
-    (worker,) = batches._workers
-    batches._shutdown_workers()
-    assert not worker.is_alive()
+    assert run_ranks(outlasts_its_loader, 1, args=[tmp_path]) == [False]
 
 
 LEAVES_A_WORKER = """
