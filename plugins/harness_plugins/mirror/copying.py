@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import harness
-from harness_plugins.mirror.store import Store
+from harness_plugins.mirror.store import PARTIAL, Store
 
 _RUN, _STAGE, _MANIFEST = "run.json", "stage.json", "manifest.json"
 _RECORDS = (_RUN, "versions.json", "pipeline.yaml", "hub-*.json", "logs", "failure-report.txt")
 _HIDDEN_RECORDS = (".job.json", ".started-by", ".written.json")
+_PROBE = ".probe"
+_BEFORE_THE_RUN = {_PROBE, _PROBE + PARTIAL, _RUN + PARTIAL}
+"""What a copy may hold that was cut short before its first file, `run.json`, was whole."""
 _ID = ".mirror-id"
 """In a stage's folder on both sides. It tells a stage from an earlier one of the same name that was set aside."""
 _SENT = ".mirror-sent.json"
@@ -36,8 +39,8 @@ class Copy:
 
     def check_writable(self) -> None:
         self._check_owner()
-        self._store.write(".probe", b"")
-        self._store.remove([".probe"])
+        self._store.write(_PROBE, b"")
+        self._store.remove([_PROBE])
 
     def check(self, stage: Path) -> None:
         """Refuse to train a stage whose copy has got further, on another machine."""
@@ -91,7 +94,7 @@ class Copy:
         set_aside = [each for each in (*real.parent.iterdir(), *real.iterdir()) if ".old-" in each.name]
         if theirs and any(_started(_read(each / _RUN)) == theirs for each in set_aside):
             log.info("The old run's mirror is now %s%s.", self._url, self._set_aside())
-        elif theirs or self._store.names() - {".probe"}:
+        elif theirs or self._store.names() - _BEFORE_THE_RUN:
             what = f"another run, which began on {theirs[:10]} at {theirs[11:19]}" if theirs else "files, but no run"
             message = f"{self._url} holds {what}; give each run a URL of its own"
             raise harness.PipelineError(message, key="plugins.mirror.url")
@@ -141,7 +144,7 @@ class Copy:
         ours, there = (stage / _ID).read_bytes(), self._store.names(stage.name)
         if self._store.read(f"{stage.name}/{_ID}") == ours:
             return there
-        if there:
+        if there - {f"{stage.name}/{_ID}{PARTIAL}"}:
             self._set_aside(stage.name)
         self._store.write(f"{stage.name}/{_ID}", ours)
         return set()
@@ -223,7 +226,7 @@ def _step(checkpoint: str) -> int:
 
 def _files(entry: Path) -> list[Path]:
     found = [each for each in (entry, *entry.rglob("*")) if each.is_file()]
-    return [each for each in found if each.suffix != ".partial"]
+    return [each for each in found if each.suffix != PARTIAL]
 
 
 def _path_of(stream: Any) -> str:

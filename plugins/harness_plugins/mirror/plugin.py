@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -64,7 +65,7 @@ class Mirror:
             else:
                 self._uploader(folder).new_copy().check_writable()
         except harness.PipelineError as error:
-            raise harness.PipelineError(str(error), key=_KEY) from None
+            raise harness.PipelineError(replace(each, key=_KEY) for each in error.problems) from None
         except Exception as error:  # each store's library has exceptions of its own
             message = f"cannot write to {self.url} ({error}); check the URL, the store and the credentials"
             raise harness.PipelineError(message, key=_KEY) from error

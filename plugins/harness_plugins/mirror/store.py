@@ -8,6 +8,9 @@ from typing import Any
 
 import fsspec
 
+PARTIAL = ".partial"
+"""Ends the name of a file while it is being written, where the store is a file system. A kill leaves it behind."""
+
 
 class Store:
     """Reads and writes by names that are relative to the URL. A file appears whole or not at all."""
@@ -65,5 +68,5 @@ class Store:
             write(path)
         else:
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-            write(f"{path}.partial")
-            self._files.mv(f"{path}.partial", path)
+            write(path + PARTIAL)
+            self._files.mv(path + PARTIAL, path)

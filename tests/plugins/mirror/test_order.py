@@ -6,6 +6,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch import seed_everything
 
 import harness
@@ -65,13 +66,39 @@ def test_after_any_write_the_copy_continues_to_the_same_weights(tmp_path, monkey
         torch.testing.assert_close(fit(restored, None, 6), expected, rtol=0, atol=0)
 
 
+def test_a_first_copy_that_is_cut_short_within_any_write_is_completed(tmp_path, monkeypatch):
+    run, store, moments = tmp_path / "run", tmp_path / "store", []
+    expected = fit(run, None, 2)
+    (tmp_path / "empty").mkdir()
+    move = LocalFileSystem.mv
+
+    def note_and_move(*arguments):
+        moments.append(shutil.copytree(store, tmp_path / f"moment-{len(moments)}"))
+        move(*arguments)
+
+    def files(folder):
+        return {each.relative_to(folder) for each in folder.rglob("*") if each.is_file()}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalFileSystem, "mv", note_and_move)
+        Mirror(str(store)).harness_fetch_run(tmp_path / "empty")
+        Mirror(str(store)).harness_release_run(run)
+    assert {Path("run.json.partial")} in map(files, moments)
+    for copy in moments:
+        Mirror(str(copy)).harness_release_run(run)
+        assert files(copy) - {Path(".probe.partial")} == files(store)
+        assert harness.download_run(str(copy), copy.with_suffix(".run"))
+        torch.testing.assert_close(load_weights(copy.with_suffix(".run")), expected, rtol=0, atol=0)
+
+
 def test_a_damaged_copy_and_the_url_of_something_else_are_refused(tmp_path):
     fit(tmp_path / "a", tmp_path / "store", 2)
     fit(tmp_path / "b", None, 1)
     with pytest.raises(harness.PipelineError, match="holds another run"):
         fit(tmp_path / "b", tmp_path / "store", 2)
-    with pytest.raises(harness.PipelineError, match="holds files, but no run"):
+    with pytest.raises(harness.PipelineError, match="holds files, but no run") as refusal:
         fit(tmp_path / "c", tmp_path / "a/fit", 2)
+    assert str(refusal.value).count("plugins.mirror.url") == 1
     next(tmp_path.glob("store/fit/checkpoints/*/state.pt")).write_text("cut")
     with pytest.raises(harness.PipelineError, match=r"every checkpoint of .* is damaged"):
         fit(tmp_path / "d", tmp_path / "store", 2)
