@@ -86,8 +86,6 @@ PRIVATE = {
     "torch.nn.parallel:DistributedDataParallel": "_post_forward _remove_autograd_hooks",
     "torch.serialization": "_get_layout",
     "torch.utils.data:DataLoader": "_iterator",
-    "torch.utils.data": "_utils",
-    "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
     "torch.utils.data._utils.worker": "_worker_loop",
     "torchmetrics:Metric": "_computed _reductions _sync_dist _update_count",
 }

@@ -10,8 +10,6 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 from unittest import mock
 
-from torch.utils.data._utils import signal_handling
-
 from harness.compat.loaders import WORKER_FUNCTION
 
 
@@ -29,19 +27,13 @@ def starting_through(wrapper: Callable[[BaseProcess, Callable[[], None]], None])
 
 
 def run_first(worker: Any, function: Callable[[], None]) -> None:
-    """Have a worker that has not started yet call `function`, just after torch has set its own signal handlers."""
+    """Have a worker that has not started yet call `function` before torch's loop."""
     worker._target = partial(_work, function, worker._target)
 
 
 def _work(first: Callable[[], None], loop: Callable[..., None], *args: Any) -> None:
-    torchs = signal_handling._set_worker_signal_handlers
-
-    def set_handlers() -> None:
-        torchs()
-        first()
-
-    with mock.patch.object(signal_handling, "_set_worker_signal_handlers", set_handlers):
-        loop(*args)
+    first()
+    loop(*args)
 
 
 def terminate_with(worker: Any, function: Callable[[], None]) -> None:

@@ -170,7 +170,7 @@ class Decoding(Points):
     def __getitem__(self, index):
         with subprocess.Popen(["/bin/sleep", "60"]) as program:
             program.terminate()
-            assert program.wait() == -signal.SIGTERM
+            assert program.wait() == -signal.SIGKILL
         return super().__getitem__(index)
 
 
@@ -181,6 +181,47 @@ class DecodedData(LightningDataModule):
 
 def test_a_dataset_can_terminate_a_program_that_it_runs(tmp_path):
     run_ok(pipeline(tmp_path, 1, data=target(DecodedData), trainer={"max_steps": 1, "limit_val_batches": 0}))
+
+
+class Piped(Points):
+    """Reads each sample from a program without looking at its exit status. The second program waits for `open`."""
+
+    def __init__(self, folder):
+        super().__init__(8)
+        self.folder = Path(folder)
+
+    def __getitem__(self, index):
+        with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+            if index == 1:
+                wait_until((self.folder / "run/fit/running").exists)
+                (self.folder / "held").touch()
+                wait_until((self.folder / "open").exists)
+            return super().__getitem__(index) | {"read": len(program.communicate(b"whole")[0])}
+
+
+class ReadsWholeSamples(Net):
+    def __init__(self, folder: str):
+        super().__init__()
+        self.folder = folder
+
+    def train_dataloader(self):
+        return DataLoader(Piped(self.folder), num_workers=1)
+
+    def training_step(self, batch, batch_idx):
+        assert batch["read"].item() == len(b"whole")
+        return super().training_step(batch, batch_idx)
+
+
+def test_a_signal_to_every_process_does_not_cut_short_a_sample_that_a_program_decodes(tmp_path):
+    trainer = {"max_steps": 5, "callbacks": [target(Slow)], "accumulate_grad_batches": 2, "limit_val_batches": 0}
+    model = target(ReadsWholeSamples, folder=str(tmp_path))
+    command = Command("run", pipeline(tmp_path, 1, model=model, data=None, trainer=trainer))
+    wait_until((tmp_path / "held").exists)
+    signal_family(command, signal.SIGTERM)
+    (tmp_path / "open").touch()
+    result = command.wait()
+    assert result.status == 128 + signal.SIGTERM, result.output
+    assert steps(tmp_path / "run") == [1]
 
 
 class SignalsItsWorkers(Callback):

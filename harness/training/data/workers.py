@@ -2,13 +2,14 @@
 
 Terminals and schedulers send that signal to every process of a job. A `worker_init_fn` would come too late for it: a
 spawned worker imports torch for seconds before it gets there, and does so in every epoch. So a worker starts with the
-stop signals blocked, and unblocks them once it has handlers that do nothing. Neither a lasting block nor `SIG_IGN`
-would do, since a dataset's own subprocesses inherit those and could not be terminated.
+stop signals blocked. The programs that its dataset runs inherit the block, or a decoder would end in the middle of a
+sample that the last step still trains on.
 """
 
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from functools import partial
 from multiprocessing.process import BaseProcess
 
 from harness.compat import system, workers
-from harness.training.stopping import STOP_SIGNALS, heeded, stop_signals_blocked
+from harness.training.stopping import stop_signals_blocked
 
 _SECONDS_TO_END = 2
 
@@ -45,10 +46,8 @@ def _terminate(worker: BaseProcess) -> None:
 def _shield() -> None:
     """Runs in the worker."""
     signal.signal(signal.SIGRTMIN, lambda *_: os._exit(0))
-    for number in heeded(STOP_SIGNALS):
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)  # or a native decoder's read would fail
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    # A dataset that terminates one of its programs would otherwise wait for it for ever.
+    subprocess.Popen.terminate = subprocess.Popen.kill  # type: ignore[method-assign]
     threading.Thread(target=_follow_rank, args=(os.getppid(),), daemon=True).start()
 
 
